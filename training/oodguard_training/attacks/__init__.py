@@ -1,0 +1,1 @@
+"""Ways to change an image so that a guard judges it wrongly."""
