@@ -1,0 +1,69 @@
+"""Which attacks make up each family. Radii are in 1/255 levels."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from oodguard_training.attacks.apgd import apgd
+from oodguard_training.attacks.corruptions import CORRUPTIONS, SEVERITIES, corrupt
+from oodguard_training.attacks.pgd import LEVELS, Loss, pgd, random_start
+from oodguard_training.attacks.square import square
+from oodguard_training.attacks.worst_case import Attack, Victim
+
+PAPER_RADIUS, PAPER_STEPS = 8, 40
+QUICK_STEPS = 8
+
+
+def every_corruption(generator: torch.Generator) -> list[Attack]:
+    def run(name: str, severity: int, clean: Tensor, worst: Tensor) -> Tensor:
+        return corrupt(clean, name, severity, generator)
+
+    return [
+        Attack(name, partial(run, name, severity))
+        for name in CORRUPTIONS
+        for severity in SEVERITIES
+    ]
+
+
+def paper_attack(loss: Loss, generator: torch.Generator) -> Attack:
+    """ATOM's test: 40 steps of one level from one random start, within 8 levels."""
+    run = partial(pgd, loss, radius=PAPER_RADIUS / LEVELS, step=1 / LEVELS, steps=PAPER_STEPS)
+    return Attack("linf", lambda clean, _: run(clean, start="random", generator=generator))
+
+
+def gradient_attacks(
+    loss: Loss, levels: int, steps: int, restarts: int, generator: torch.Generator
+) -> list[Attack]:
+    """The members of `strong` that need gradients, cheapest first, so that few images go on.
+
+    Most keep near the clean image for long: a guard that has learnt the look of an attack's noise
+    rejects any random start, and the gradients there do not lead back.
+    """
+    radius = levels / LEVELS
+
+    def from_clean(reach: float, count: int, clean: Tensor, worst: Tensor) -> Tensor:
+        return pgd(loss, clean, radius=reach, step=2 * reach / count, steps=count, start="clean")
+
+    def onward(clean: Tensor, worst: Tensor) -> Tensor:
+        return apgd(loss, clean, radius=radius, steps=steps, start=worst)
+
+    def restart(clean: Tensor, worst: Tensor) -> Tensor:
+        return onward(clean, random_start(clean, radius, generator))
+
+    attacks = [
+        Attack("quick", partial(from_clean, radius, QUICK_STEPS)),
+        Attack("small_steps", partial(from_clean, radius, steps)),
+    ]
+    if levels > 1:
+        half = (levels // 2) / LEVELS
+        attacks.append(Attack("half_radius", partial(from_clean, half, -(-steps // 2))))
+    return [*attacks, Attack("apgd", onward), *[Attack("apgd_restart", restart)] * restarts]
+
+
+def gradient_free_attack(
+    victim: Victim, levels: int, queries: int, goal: float, generator: torch.Generator
+) -> Attack:
+    """The member of `strong` that only asks the served graph for scores."""
+    run = partial(square, victim.served, radius=levels / LEVELS, queries=queries, goal=goal)
+    return Attack("square", lambda clean, worst: run(clean, start=worst, generator=generator))

@@ -1,0 +1,150 @@
+"""How well scores separate OOD images from ID images, with 95% intervals.
+
+A larger score is more OOD, and an image is rejected when `score >= threshold`. "Accepted" is the
+share of OOD images let through: the FPR of the ATOM paper, for which ID is the positive class.
+OpenOOD's FPR95 is another point of the curve, the ID share rejected when 95% of OOD is caught.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import stats
+
+Scores = NDArray[np.float64]
+
+PAPER_REJECT_RATE = Fraction(5, 100)
+CONFIDENCE = 0.95
+RESAMPLES = 400
+_TAILS = ((1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A figure between 0 and 1, and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Detection:
+    """The figures of one OOD set, or their unweighted mean over several."""
+
+    accepted_at_5: Estimate
+    accepted_at_gamma: Estimate
+    auroc: Estimate
+    aupr: Estimate
+
+
+def share(flags: ArrayLike) -> Estimate:
+    """The share of true flags, with its Clopper-Pearson interval."""
+    values = np.asarray(flags, dtype=bool)
+    return _binomial(float(values.mean()), values.size)
+
+
+def paper_threshold(id_scores: ArrayLike) -> float:
+    """The lowest threshold that rejects at most 5% of these scores. Ties can make it fewer."""
+    return _paper_threshold(_ascending(id_scores))
+
+
+def auroc(id_scores: ArrayLike, ood_scores: ArrayLike) -> float:
+    """The chance that an OOD image scores above an ID image, a tie counting as half."""
+    return _auroc(_ascending(id_scores), _ascending(ood_scores))
+
+
+def aupr(id_scores: ArrayLike, ood_scores: ArrayLike) -> float:
+    """Average precision at finding OOD images, were they as common as ID images.
+
+    Weighting the two sides equally puts chance at 0.5 whatever the sizes of the sets.
+    """
+    return _aupr(_ascending(id_scores), _ascending(ood_scores))
+
+
+def acceptance_curve(id_scores: ArrayLike, ood_scores: ArrayLike) -> tuple[Scores, Scores]:
+    """The ID share rejected and the OOD share accepted, at every threshold from high to low."""
+    inside, outside = _ascending(id_scores), _ascending(ood_scores)
+    thresholds = np.append(np.union1d(inside, outside), np.inf)[::-1]
+    return 1 - _below(inside, thresholds), _below(outside, thresholds)
+
+
+def detection(
+    id_scores: ArrayLike, ood_sets: Sequence[ArrayLike], gamma: float, seed: int = 0
+) -> Detection:
+    """Every figure for one OOD set, or the mean over several that share the ID images.
+
+    The bootstrap redraws the ID images too, so it covers the luck of the 5% threshold.
+    """
+    inside, outsides = _ascending(id_scores), [_ascending(scores) for scores in ood_sets]
+    random = np.random.default_rng(seed)
+
+    def redraw(scores: Scores) -> Scores:
+        return np.sort(random.choice(scores, len(scores)))
+
+    resampled = [
+        _figures(redraw(inside), [redraw(outside) for outside in outsides])
+        for _ in range(RESAMPLES)
+    ]
+    at_5, area, precision = (
+        Estimate(float(value), float(min(low, value)), float(max(high, value)))
+        for value, low, high in zip(
+            _figures(inside, outsides), *np.quantile(resampled, _TAILS, axis=0), strict=True
+        )
+    )
+    # An unweighted mean of shares varies at most as one share of this many images does.
+    images = len(outsides) ** 2 / sum(1 / len(outside) for outside in outsides)
+    # A bootstrap alone would claim certainty when no image, or every image, is accepted.
+    exact = _binomial(at_5.value, images)
+    at_gamma = float(np.mean([_below(outside, gamma) for outside in outsides]))
+    return Detection(
+        accepted_at_5=Estimate(at_5.value, min(at_5.low, exact.low), max(at_5.high, exact.high)),
+        accepted_at_gamma=_binomial(at_gamma, images),
+        auroc=area,
+        aupr=precision,
+    )
+
+
+def _ascending(scores: ArrayLike) -> Scores:
+    values = np.sort(np.asarray(scores, dtype=np.float64), axis=None)
+    if values.size == 0 or not np.isfinite(values).all():
+        raise ValueError("Metrics need at least one score on each side, and only finite ones.")
+    return values
+
+
+def _below(ascending: Scores, thresholds: float | Scores) -> Scores:
+    return np.asarray(np.searchsorted(ascending, thresholds) / len(ascending))
+
+
+def _paper_threshold(inside: Scores) -> float:
+    rejected = math.floor(PAPER_REJECT_RATE * len(inside))
+    return math.nextafter(inside[-1 - rejected], math.inf)
+
+
+def _auroc(inside: Scores, outside: Scores) -> float:
+    ranks = np.searchsorted(inside, outside, "left") + np.searchsorted(inside, outside, "right")
+    return float(ranks.mean() / (2 * len(inside)))
+
+
+def _aupr(inside: Scores, outside: Scores) -> float:
+    caught, false_alarms = 1 - _below(outside, outside), 1 - _below(inside, outside)
+    return float(np.mean(caught / (caught + false_alarms)))
+
+
+def _figures(inside: Scores, outsides: Sequence[Scores]) -> Scores:
+    threshold = _paper_threshold(inside)
+    by_set = [
+        (float(_below(outside, threshold)), _auroc(inside, outside), _aupr(inside, outside))
+        for outside in outsides
+    ]
+    return np.asarray(np.mean(by_set, axis=0))
+
+
+def _binomial(value: float, trials: float) -> Estimate:
+    hits, misses = value * trials, (1 - value) * trials
+    low = stats.beta.ppf(_TAILS[0], hits, misses + 1) if hits > 0 else 0.0
+    high = stats.beta.ppf(_TAILS[1], hits + 1, misses) if misses > 0 else 1.0
+    return Estimate(value, float(low), float(high))
