@@ -1,0 +1,165 @@
+"""Bundles on disk: finding, verifying and atomically writing them."""
+
+import hashlib
+import io
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ValidationError
+
+from oodguard.calibration import Calibration
+from oodguard.errors import BundleError
+from oodguard.manifest import FORMAT_VERSION, Manifest
+
+MANIFEST = "manifest.json"
+MODEL = "model.onnx"
+SCORES = "calibration_scores.npy"
+FITTED = "fitted_hashes.npy"
+WEIGHTS = "weights.safetensors"
+SERVING_FILES = (MODEL, SCORES, FITTED)
+
+_PACKAGE = Path(__file__).parent
+# A wheel carries the shipped bundles inside the package; a checkout has them at its root.
+SHIPPED = _PACKAGE / "models" if (_PACKAGE / "models").is_dir() else _PACKAGE.parents[1] / "models"
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    """A verified bundle. `digest` identifies its content, wherever the folder is."""
+
+    path: Path
+    manifest: Manifest
+    digest: str
+    calibration: Calibration
+    fitted: frozenset[int]
+
+    @classmethod
+    def open(cls, source: str | os.PathLike[str]) -> Self:
+        """Open a folder, or a shipped bundle by its name."""
+        path = _locate(source)
+        manifest, digest = _read_manifest(path)
+        for name in {*SERVING_FILES, *manifest.checksums}:
+            if name in SERVING_FILES or (path / name).exists():
+                _read_verified(path, manifest, name)
+        record = manifest.calibration
+        scores, fitted = (
+            np.load(io.BytesIO(_read_verified(path, manifest, name)), allow_pickle=False)
+            for name in (SCORES, FITTED)
+        )
+        calibration = Calibration.at_rate(scores, record.reject_rate, record.confidence)
+        if (calibration.threshold, len(scores)) != (record.threshold, record.n):
+            raise BundleError(
+                f"The threshold in {path / MANIFEST} does not follow from the calibration scores. "
+                "A bundle is not for editing: change γ with `oodguard recalibrate`."
+            )
+        return cls(path, manifest, digest, calibration, frozenset(fitted.tolist()))
+
+    def read(self, name: str) -> bytes:
+        """Return one of the bundle's files, checked against its checksum."""
+        return _read_verified(self.path, self.manifest, name)
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def array_file(array: NDArray[Any]) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, array, allow_pickle=False)
+    return buffer.getvalue()
+
+
+def check_destination(path: Path, *, overwrite: bool) -> None:
+    """Raise unless a bundle can be written at `path`. Call it before any long work."""
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        if not ((path / MANIFEST).is_file() and (path / MODEL).is_file()):
+            raise BundleError(f"{path} exists and is not a bundle; choose another output folder.")
+        if not overwrite:
+            raise BundleError(f"The bundle {path} exists; pass --overwrite to replace it.")
+    parent = next(folder for folder in path.resolve().parents if folder.exists())
+    if not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise BundleError(f"{path} cannot be written: {parent} is not a writable folder.")
+
+
+def write_bundle(
+    path: Path, manifest: Manifest, files: Mapping[str, bytes], *, overwrite: bool
+) -> Bundle:
+    """Write a whole bundle or nothing: it is built beside `path`, then renamed into place."""
+    check_destination(path, overwrite=overwrite)
+    target = path.resolve()
+    staging = target.with_name(f".{target.name}.{secrets.token_hex(4)}.new")
+    retired = staging.with_suffix(".old")
+    contents = {**files, MANIFEST: (manifest.model_dump_json(indent=2) + "\n").encode()}
+    try:
+        if target.exists():  # keep what the user put there, such as a model card
+            own = {*contents, WEIGHTS}
+            shutil.copytree(
+                target, staging, True, lambda folder, _: own if Path(folder) == target else ()
+            )
+        staging.mkdir(parents=True, exist_ok=True)
+        for name, content in contents.items():
+            with (staging / name).open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        Bundle.open(staging)
+        if target.exists():
+            target.rename(retired)
+        staging.rename(target)
+    except OSError as error:
+        raise BundleError(f"{path} cannot be written: {error}.") from error
+    finally:
+        if retired.exists() and not target.exists():
+            retired.rename(target)
+        for leftover in (staging, retired):
+            shutil.rmtree(leftover, ignore_errors=True)
+    return Bundle.open(target)
+
+
+def _locate(source: str | os.PathLike[str]) -> Path:
+    path = Path(source)
+    if (path / MANIFEST).is_file():
+        return path
+    shipped = sorted(manifest.parent.name for manifest in SHIPPED.glob(f"*/{MANIFEST}"))
+    if os.fspath(source) in shipped:
+        return SHIPPED / path
+    problem = f"has no {MANIFEST}" if path.is_dir() else "is not a folder"
+    raise BundleError(f"The bundle {path} {problem}. Shipped bundles: {', '.join(shipped)}.")
+
+
+def _read_manifest(path: Path) -> tuple[Manifest, str]:
+    file = path / MANIFEST
+    try:
+        document = json.loads(file.read_bytes())
+        version = document["format_version"]
+        if version != FORMAT_VERSION:
+            raise BundleError(
+                f"{path} has bundle format {version}, and this oodguard reads format "
+                f"{FORMAT_VERSION}: upgrade oodguard."
+            )
+        manifest = Manifest.model_validate(document)
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        raise BundleError(f"{file} is not valid: {'; '.join(problems)}.") from error
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise BundleError(f"{file} is not a readable manifest: {error!r}.") from error
+    # Hashing the parsed document keeps the digest, and so the live γ, across line-ending changes.
+    return manifest, checksum(json.dumps(document, sort_keys=True).encode())
+
+
+def _read_verified(path: Path, manifest: Manifest, name: str) -> bytes:
+    try:
+        content = (path / name).read_bytes()
+    except OSError as error:
+        raise BundleError(f"{path / name} cannot be read: {error.strerror}.") from error
+    if checksum(content) != manifest.checksums.get(name):
+        raise BundleError(f"{path / name} does not match its checksum: it is damaged or edited.")
+    return content

@@ -1,0 +1,109 @@
+"""Scores to γ, p-values and intervals, by split conformal prediction. Pure functions."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from oodguard.errors import CalibrationError
+
+INTERVAL_LEVEL = 0.95
+
+
+def images_needed(reject_rate: float, confidence: float | None = None) -> int:
+    """Return the fewest calibration images for which a finite γ keeps the promise."""
+    rate = _exact("reject rate", reject_rate)
+    if confidence is None:
+        return math.ceil(1 / rate) - 1
+    doubt = 1 - _exact("confidence", confidence)
+    return max(1, math.ceil(Fraction(math.log(doubt)) / Fraction(math.log1p(-reject_rate))))
+
+
+def threshold_rank(count: int, reject_rate: float, confidence: float | None = None) -> int:
+    """Return k, such that rejecting above the k-th smallest of `count` scores keeps the rate."""
+    needed = images_needed(reject_rate, confidence)
+    if count < needed:
+        promise = "" if confidence is None else f" with confidence {confidence:g}"
+        raise CalibrationError(
+            f"A reject rate of {reject_rate:g}{promise} needs at least {needed} calibration "
+            f"images, and there are {count}."
+        )
+    rank = math.ceil((count + 1) * (1 - _exact("reject rate", reject_rate)))
+    if confidence is None:
+        return rank
+    from scipy.special import bdtr  # slow to import, and a verdict does not need it
+
+    allowed = int(np.count_nonzero(bdtr(np.arange(count), count, reject_rate) <= 1 - confidence))
+    # A low confidence may not loosen the plain rule.
+    return max(rank, count + 1 - max(allowed, 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """A threshold γ, with the sorted in-distribution scores that give it its meaning."""
+
+    threshold: float
+    reject_rate: float
+    scores: NDArray[np.float64]
+    confidence: float | None = None
+    by_hand: bool = False
+
+    @classmethod
+    def at_rate(
+        cls, scores: ArrayLike, reject_rate: float, confidence: float | None = None
+    ) -> Self:
+        """Choose the γ that rejects at most `reject_rate` of fresh in-distribution images."""
+        ordered = _sorted(scores)
+        rank = threshold_rank(len(ordered), reject_rate, confidence)
+        return cls(math.nextafter(ordered[rank - 1], math.inf), reject_rate, ordered, confidence)
+
+    @classmethod
+    def at_threshold(cls, scores: ArrayLike, threshold: float) -> Self:
+        """Take γ as given, and work out the reject rate that it implies."""
+        if not math.isfinite(threshold):
+            raise CalibrationError("The threshold must be a finite number.")
+        ordered = _sorted(scores)
+        return cls(threshold, _p_value(ordered, threshold), ordered, by_hand=True)
+
+    def p_value(self, score: float) -> float:
+        """Return the share of in-distribution images that score at least this high."""
+        return _p_value(self.scores, score)
+
+    def interval(self, level: float = INTERVAL_LEVEL) -> tuple[float, float]:
+        """Bound the true reject rate of this one γ, which varies with the calibration set."""
+        from scipy.special import betaincinv
+
+        count, tail = len(self.scores), (1 - level) / 2
+        above = _count_from(self.scores, self.threshold)
+        # Just above the k-th score the rate is Beta(above + 1, n - above). A γ set by hand may
+        # lie as high as the next score, so its lower end is that score's.
+        lower_rank = above if self.by_hand else above + 1
+        low = betaincinv(lower_rank, count + 1 - lower_rank, tail) if lower_rank else 0.0
+        high = betaincinv(above + 1, count - above, 1 - tail) if above < count else 1.0
+        return float(low), float(high)
+
+
+def _exact(name: str, share: float) -> Fraction:
+    if not 0 < share < 1:
+        raise CalibrationError(f"The {name} must lie between 0 and 1 (0.05 is 5%), not {share}.")
+    # The decimal that the user wrote: float arithmetic is off by one at 0.18 with 149 scores.
+    return Fraction(str(share))
+
+
+def _sorted(scores: ArrayLike) -> NDArray[np.float64]:
+    ordered = np.sort(np.asarray(scores, dtype=np.float64).ravel())
+    if not np.isfinite(ordered).all():
+        raise CalibrationError("A calibration score is not finite.")
+    ordered.flags.writeable = False
+    return ordered
+
+
+def _count_from(ordered: NDArray[np.float64], score: float) -> int:
+    return len(ordered) - int(ordered.searchsorted(score, side="left"))
+
+
+def _p_value(ordered: NDArray[np.float64], score: float) -> float:
+    return (1 + _count_from(ordered, score)) / (len(ordered) + 1)

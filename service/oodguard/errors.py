@@ -1,0 +1,106 @@
+"""Every error that oodguard raises on purpose, classed by whose fault it is.
+
+`status` and `code` are what the HTTP API answers with; the message names the cause.
+"""
+
+from collections.abc import Sequence
+
+
+class OodguardError(Exception):
+    status = 500
+    code = "internal_error"
+
+
+class UsageError(OodguardError):
+    """The caller's fault: the same input will fail again."""
+
+    status = 400
+    code = "bad_request"
+
+
+class ImageError(UsageError):
+    """An image that is empty, cut short or damaged."""
+
+    code = "bad_image"
+
+
+class UnsupportedImageError(ImageError):
+    status = 415
+    code = "unsupported_image"
+
+
+class TooLargeError(UsageError):
+    status = 413
+    code = "too_large"
+
+
+class ImageTooLargeError(ImageError, TooLargeError):
+    status = 413
+    code = "image_too_large"
+
+
+class UnauthorizedError(UsageError):
+    status = 401
+    code = "unauthorized"
+
+
+class SlowUploadError(UsageError):
+    status = 408
+    code = "upload_timeout"
+
+
+class InvalidValueError(UsageError):
+    """A well-formed request with a value that makes no sense."""
+
+    status = 422
+    code = "invalid_value"
+
+
+class CalibrationError(InvalidValueError):
+    """The data cannot support the threshold that was asked for."""
+
+    code = "cannot_calibrate"
+
+
+class BundleError(UsageError):
+    """A bundle that is missing, damaged or in the way."""
+
+    status = 422
+    code = "bad_bundle"
+
+
+class ServerError(OodguardError):
+    """The fault of the model or the machine, not of the caller."""
+
+
+class DeviceError(ServerError):
+    code = "device_unavailable"
+
+
+class ScoreError(ServerError):
+    """The graph gave a number that is not finite."""
+
+    code = "non_finite_score"
+
+
+class UnavailableError(ServerError):
+    """A passing fault: the same request may work later."""
+
+    status = 503
+    code = "unavailable"
+
+
+class OverloadedError(UnavailableError):
+    code = "overloaded"
+
+
+class StateError(UnavailableError):
+    """The threshold store cannot be read or written."""
+
+    code = "state_unavailable"
+
+
+def listing(problems: Sequence[str], most: int = 50) -> str:
+    """Join problems for an error message of bounded length."""
+    more = f"; and {len(problems) - most} more" if len(problems) > most else ""
+    return "; ".join(problems[:most]) + more

@@ -1,0 +1,116 @@
+"""Guard and Verdict: the Python API, which the CLI and the server call too."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
+
+from oodguard.batcher import Batcher, Observer, Scored
+from oodguard.bundle import MODEL, Bundle
+from oodguard.calibration import Calibration
+from oodguard.engine import Engine
+from oodguard.errors import (
+    BundleError,
+    ImageError,
+    InvalidValueError,
+    OodguardError,
+    ScoreError,
+    UsageError,
+)
+from oodguard.images import ImageSource
+from oodguard.options import DEFAULT_BUNDLE, DEFAULT_TOP_K, Device
+
+BUNDLE_REVISION = 1
+
+
+class Prediction(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    label: str
+    probability: float
+
+
+class Verdict(BaseModel):
+    """What the guard makes of one image. A rejected image still has its predictions."""
+
+    model_config = ConfigDict(frozen=True)
+
+    label: str
+    confidence: float = Field(description="The probability of `label` among the known classes.")
+    predictions: list[Prediction] = Field(description="The likeliest classes, best first.")
+    ood_score: float = Field(description="Larger is more out-of-distribution.")
+    threshold: float
+    rejected: bool = Field(description="ood_score >= threshold")
+    p_value: float = Field(description="The share of in-distribution images that score higher.")
+    model: str
+    revision: int
+
+
+class Guard:
+    """A loaded bundle. It is safe to share between threads."""
+
+    def __init__(
+        self, bundle: Bundle, device: Device = "auto", observer: Observer | None = None
+    ) -> None:
+        self.bundle = bundle
+        self.manifest = bundle.manifest
+        self.calibration = bundle.calibration
+        self.engine = Engine(bundle.read(MODEL), self.manifest.input, device)
+        if self.engine.class_count != len(self.manifest.classes):
+            raise BundleError(
+                f"The manifest of {bundle.path} lists {len(self.manifest.classes)} classes, "
+                f"and its graph gives {self.engine.class_count}."
+            )
+        self.batcher = Batcher(self.engine, self.manifest.input, observer)
+
+    @classmethod
+    def load(cls, bundle: str | os.PathLike[str] = DEFAULT_BUNDLE, device: Device = "auto") -> Self:
+        """Load a bundle's folder, or a shipped bundle by name, and warm it up."""
+        return cls(Bundle.open(bundle), device)
+
+    def predict(self, image: ImageSource, top_k: int = DEFAULT_TOP_K) -> Verdict:
+        """Judge a path, bytes, a PIL image or an RGB array. A bad image raises ImageError."""
+        return self.judge(self.batcher.submit(image).result(), top_k=top_k)
+
+    def predict_many(
+        self, images: Iterable[ImageSource], top_k: int = DEFAULT_TOP_K
+    ) -> Iterator[Verdict | OodguardError]:
+        """Judge images in order, on all cores. A bad image yields its error in its place."""
+        if isinstance(images, str | bytes | os.PathLike):
+            raise UsageError("predict_many takes a list of images; use predict for one.")
+        for future in self.batcher.stream(images):
+            try:
+                yield self.judge(future.result(), top_k=top_k)
+            except (ImageError, ScoreError) as error:
+                yield error
+
+    def judge(
+        self,
+        scored: Scored,
+        calibration: Calibration | None = None,
+        revision: int = BUNDLE_REVISION,
+        top_k: int = DEFAULT_TOP_K,
+    ) -> Verdict:
+        """Compare a score with γ: the bundle's own, unless a later revision is given."""
+        if top_k < 1:
+            raise InvalidValueError(f"top_k must be at least 1, not {top_k}.")
+        calibration = calibration or self.calibration
+        weights = np.exp(scored.logits - scored.logits.max(), dtype=np.float64)
+        probabilities = weights / weights.sum()
+        predictions = [
+            Prediction(label=self.manifest.classes[index], probability=probabilities[index])
+            for index in np.argsort(-probabilities, kind="stable")[:top_k]
+        ]
+        return Verdict(
+            label=predictions[0].label,
+            confidence=predictions[0].probability,
+            predictions=predictions,
+            ood_score=scored.score,
+            threshold=calibration.threshold,
+            rejected=scored.score >= calibration.threshold,
+            p_value=calibration.p_value(scored.score),
+            model=self.manifest.name,
+            revision=revision,
+        )

@@ -1,0 +1,249 @@
+"""Bytes to upright RGB uint8 at the model's size. The only decoder, for fitting and serving."""
+
+import hashlib
+import io
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
+from pydantic import BaseModel, ConfigDict, PositiveInt
+
+from oodguard.errors import ImageError, ImageTooLargeError, UnsupportedImageError
+
+Pixels = NDArray[np.uint8]
+ImageSource = bytes | bytearray | memoryview | str | os.PathLike[str] | Image.Image | NDArray[Any]
+
+MAX_IMAGE_BYTES = 100_000_000
+MAX_DECODED_PIXELS = 70_000_000
+MAX_STORED_PIXELS = 260_000_000
+MAX_SIDE = 65_535
+
+# These two are part of the decoding rule: a change would move scores.
+LARGE_IMAGE_PIXELS = 2_000_000
+REDUCING_GAP = 3.0
+
+FORMATS = ("PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
+HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+SIGNATURES = (b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
+UPRIGHT_BY_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class InputSpec(BaseModel):
+    """The size that a graph takes, and the named rule that brings any image to it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    height: PositiveInt
+    width: PositiveInt
+    decoding: Literal["stretch-bicubic-1"] = "stretch-bicubic-1"
+
+
+class PixelBudget:
+    """Bounds the pixels being decoded at once, and so the memory, across threads."""
+
+    def __init__(self, pixels: int) -> None:
+        self._free = pixels
+        self._released = threading.Condition()
+
+    @contextmanager
+    def hold(self, pixels: int) -> Iterator[None]:
+        with self._released:
+            self._released.wait_for(lambda: self._free >= pixels)
+            self._free -= pixels
+        try:
+            yield
+        finally:
+            with self._released:
+                self._free += pixels
+                self._released.notify_all()
+
+
+# Larger than any one image, so that ordinary photos pass while the largest is decoded.
+_budget = PixelBudget(MAX_DECODED_PIXELS + 10_000_000)
+
+
+def decode(source: ImageSource, spec: InputSpec) -> Pixels:
+    """Return `source` as uint8 [height, width, 3], or raise an ImageError with the cause."""
+    try:
+        image = _open(source)
+        reduction = _reduction(image.size, spec)
+        stored = image.width * image.height
+        # `draft` changes the image, so a caller's own PIL image is left alone.
+        if image is not source and image.format == "JPEG" and reduction > 1:
+            image.draft(None, (image.width // reduction, image.height // reduction))
+            reduction = 1
+        # A progressive JPEG holds all its coefficients in memory at any output scale.
+        decoded = stored if image.info.get("progressive") else image.width * image.height
+        _check_size(image, stored, decoded)
+        with _budget.hold(decoded):
+            image = _upright_rgb(image)
+            if reduction > 1:
+                image = image.reduce(reduction)
+            size = (spec.width, spec.height)
+            image = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=REDUCING_GAP)
+        return np.asarray(image)
+    except (ImageError, MemoryError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise ImageTooLargeError(
+            f"The image decodes to more than the limit of {MAX_DECODED_PIXELS:,} pixels."
+        ) from error
+    except Exception as error:  # Pillow's parsers raise nearly every built-in type on bad data
+        raise ImageError(f"The image is cut short or damaged: {error}.") from error
+
+
+def pixel_digest(pixels: Pixels) -> int:
+    """Hash decoded pixels to 64 bits, so that a photo is known under any name or metadata."""
+    return int.from_bytes(hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:8])
+
+
+def _open(source: ImageSource) -> Image.Image:
+    if isinstance(source, Image.Image):
+        return source
+    if isinstance(source, np.ndarray):
+        return _from_array(source)
+    if isinstance(source, str | os.PathLike):
+        return _from_bytes(_read(Path(source)))
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _from_bytes(bytes(source))
+    raise UnsupportedImageError(
+        f"An image is a path, bytes, a PIL image or an array, not {type(source).__name__}."
+    )
+
+
+def _read(path: Path) -> bytes:
+    try:
+        _check_length(path.stat().st_size)
+        return path.read_bytes()
+    except OSError as error:
+        raise ImageError(f"The file cannot be read: {error.strerror}.") from error
+
+
+def _from_array(array: NDArray[Any]) -> Image.Image:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[:, :, 0]
+    laid_out = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))
+    if not laid_out or array.size == 0 or array.dtype not in (np.uint8, np.uint16):
+        raise UnsupportedImageError(
+            "An array must be uint8 or uint16, shaped [H, W], [H, W, 3] (RGB) or [H, W, 4], "
+            f"not {array.dtype} {list(array.shape)}."
+        )
+    return Image.fromarray(array if array.dtype == np.uint8 else (array >> 8).astype(np.uint8))
+
+
+def _from_bytes(data: bytes) -> Image.Image:
+    if not data:
+        raise ImageError("The image is empty (0 bytes).")
+    _check_length(len(data))
+    if data.startswith(b"\xff\xd8\xff"):
+        # Image.open would refuse a 200 MP photo before its scale can be reduced.
+        return JpegImagePlugin.JpegImageFile(io.BytesIO(data))
+    try:
+        return Image.open(io.BytesIO(data), formats=FORMATS)
+    except UnidentifiedImageError as error:
+        if data[4:8] == b"ftyp" and data[8:12] in HEIC_BRANDS:
+            return _heic_reader()(io.BytesIO(data))
+        if data.startswith(SIGNATURES) or data[8:12] in (b"WEBP", b"avif", b"avis"):
+            raise ImageError("The image's header is cut short or damaged.") from error
+        raise UnsupportedImageError(
+            "The data is not an image in a supported format "
+            "(JPEG, PNG, WebP, AVIF, GIF, BMP, TIFF or HEIC)."
+        ) from error
+
+
+@cache
+def _heic_reader() -> type[Any]:
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError as error:
+        raise UnsupportedImageError(
+            "HEIC images need the extra `heic`: install oodguard[heic], or send a JPEG."
+        ) from error
+    reader: type[Any] = HeifImageFile
+    return reader
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_IMAGE_BYTES:
+        raise ImageTooLargeError(
+            f"The image has {length:,} bytes; the limit is {MAX_IMAGE_BYTES:,}."
+        )
+
+
+def _check_size(image: Image.Image, stored: int, decoded: int) -> None:
+    for amount, limit, unit in (
+        (decoded, MAX_DECODED_PIXELS, "pixels to decode"),
+        (stored, MAX_STORED_PIXELS, "pixels"),
+        (max(image.size), MAX_SIDE, "pixels on one side"),
+    ):
+        if amount > limit:
+            raise ImageTooLargeError(f"The image has {amount:,} {unit}; the limit is {limit:,}.")
+
+
+def _reduction(size: tuple[int, int], spec: InputSpec) -> int:
+    """Choose the first, cheap shrink of a large image: JPEG's own scales, or a box filter.
+
+    Both average the same blocks, so a large JPEG and its PNG copy stay close.
+    """
+    if size[0] * size[1] <= LARGE_IMAGE_PIXELS:
+        return 1
+    room = min(size) / (1.5 * max(spec.height, spec.width))
+    return next((factor for factor in (8, 4, 2) if factor <= room), 1)
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    transparent = _png_colour_key(image)
+    image.load()
+    turn = UPRIGHT_BY_ORIENTATION.get(_orientation(image))
+    if image.mode in ("I", "F"):
+        raise UnsupportedImageError(
+            "The image has floating-point, signed or 32-bit samples, which have no fixed white; "
+            "save it with 8 or 16 unsigned bits."
+        )
+    if image.mode.startswith("I;16"):
+        samples = np.asarray(image)
+        grey = np.where(samples == image.info.get("transparency", -1), 255, samples >> 8)
+        image = Image.fromarray(grey.astype(np.uint8))
+    elif image.has_transparency_data:
+        if transparent is not None:
+            image = image.copy()
+            image.info["transparency"] = transparent
+        layer = image.convert("RGBA")
+        image = Image.new("RGB", layer.size, "white")
+        image.paste(layer, mask=layer)
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    return image if turn is None else image.transpose(turn)
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # viewers show a photo with broken metadata as it is stored
+        return 1
+
+
+def _png_colour_key(image: Image.Image) -> int | tuple[int, ...] | None:
+    """Rescale a PNG's transparent colour: Pillow brings the samples to 8 bits, but not the key."""
+    key, tiles = image.info.get("transparency"), getattr(image, "tile", None)
+    if image.format != "PNG" or key is None or not tiles:
+        return None
+    if tiles[0].args == "RGB;16B":
+        return tuple(channel >> 8 for channel in key)
+    scale = {"L;2": 85, "L;4": 17}.get(tiles[0].args)
+    return None if scale is None else int(key) * scale

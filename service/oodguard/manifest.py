@@ -1,0 +1,43 @@
+"""The schema of a bundle's `manifest.json`."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, PositiveInt, StringConstraints
+
+from oodguard.images import InputSpec
+
+FORMAT_VERSION = 1
+
+# A bare name, so that a manifest cannot point outside its folder.
+FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class CalibrationRecord(_Section):
+    threshold: float
+    reject_rate: float
+    confidence: float | None = None
+    n: PositiveInt
+
+
+class Architecture(_Section):
+    """How the training package rebuilds the torch guard. `builder` is a key, never imported."""
+
+    builder: str
+    arguments: dict[str, JsonValue]
+
+
+class Manifest(_Section):
+    format_version: Literal[1] = 1
+    name: str
+    classes: list[str] = Field(min_length=1)
+    input: InputSpec
+    method: str
+    calibration: CalibrationRecord
+    score_tolerance: float = Field(description="How far batch or device may move a score.")
+    checksums: dict[FileName, str] = Field(description="SHA-256 of each file.")
+    architecture: Architecture | None = None
+    provenance: dict[str, JsonValue] = Field(description="How the bundle was made.")
