@@ -1,0 +1,1 @@
+"""CLI commands, one a file. Each imports torch only when it is called."""

@@ -1,0 +1,84 @@
+"""Which photo belongs to which class and split, going by the folders."""
+
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+from oodguard.errors import UsageError, listing
+from oodguard.folders import find_images
+from oodguard.text import printable
+
+SPLIT_BY_FOLDER = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    split: str
+    class_name: str
+
+
+def class_name(folder: str) -> str:
+    """Name a class alike on every system: macOS stores accents as separate characters."""
+    return printable(unicodedata.normalize("NFC", folder))
+
+
+def read_layout(root: Path) -> tuple[list[Entry], list[Path]]:
+    """Return the photos that have a class, and those that lie outside every class folder.
+
+    `root` is `class/image`, `train|val|test/class/image`, or the images of a single class.
+    """
+    located = [(path, path.relative_to(root).parts[:-1]) for path in find_images(root)]
+    if not located:
+        raise UsageError(f"There are no images in {root}; it should hold class/image.jpg.")
+    wrapper = _split_wrapper([folders for _, folders in located])
+    if wrapper is not None:
+        return read_layout(root / wrapper)
+    has_splits = _has_splits({folders[:2] for _, folders in located if folders})
+    depth = 1 if has_splits else 0
+    single_class = all(len(folders) <= depth for _, folders in located)
+    entries, strays = [], []
+    for path, folders in located:
+        split = SPLIT_BY_FOLDER.get(folders[0].lower()) if has_splits and folders else "train"
+        if split is None or len(folders) < (depth if single_class else depth + 1):
+            strays.append(path)
+        else:
+            folder = root.resolve().name if single_class else folders[depth]
+            entries.append(Entry(path, split, class_name(folder)))
+    return entries, strays
+
+
+def _split_wrapper(folders: list[tuple[str, ...]]) -> str | None:
+    """Find the lone folder that unpacking an archive leaves around `train/class/`."""
+    tops = {parts[0] for parts in folders if parts}
+    if len(tops) != 1 or next(iter(tops)).lower() in SPLIT_BY_FOLDER:
+        return None
+    wraps = any(len(parts) > 2 and parts[1].lower() in SPLIT_BY_FOLDER for parts in folders)
+    return tops.pop() if wraps else None
+
+
+def _has_splits(prefixes: set[tuple[str, ...]]) -> bool:
+    """Tell split folders from classes: `train` may well be a class, beside `bus` and `car`."""
+    tops = {parts[0] for parts in prefixes}
+    splits = {top for top in tops if top.lower() in SPLIT_BY_FOLDER}
+    if not any(SPLIT_BY_FOLDER[top.lower()] == "train" for top in splits):
+        if any(len(parts) == 2 and parts[0] in splits for parts in prefixes):
+            raise UsageError(f"There is no `train` folder beside {listing(sorted(splits))}.")
+        return False
+    if splits == tops or len(splits) > 1:
+        return True
+    if any(len(parts) == 2 and parts[0] in splits for parts in prefixes):
+        raise UsageError(
+            f"`{min(splits)}` has subfolders and lies beside {listing(sorted(tops - splits))}, "
+            "so it may be a split or a class. Name the splits train, val and test, or rename "
+            "the class."
+        )
+    return False

@@ -1,0 +1,43 @@
+"""Streams of decoded photos: every core decodes, and only a few photos are in memory."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from oodguard.batcher import submit_ahead
+from oodguard.errors import ImageError
+from oodguard.images import InputSpec, Pixels, decode
+from oodguard.machine import usable_cores
+from oodguard_training.progress import track
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def parallel_map(
+    function: Callable[[Item], Result], items: Iterable[Item], ahead: int = 64
+) -> Iterator[Result]:
+    """Map in order on all cores, at most `ahead` items ahead of the reader."""
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        for future in submit_ahead(lambda item: pool.submit(function, item), items, ahead):
+            yield future.result()
+
+
+def pixel_batches(
+    paths: Sequence[Path], spec: InputSpec, description: str, size: int = 16
+) -> Iterator[Pixels]:
+    """Yield uint8 [N, H, W, 3] batches of photos that are known to be readable."""
+
+    def read(path: Path) -> Pixels:
+        try:
+            return decode(path, spec)
+        except ImageError as error:
+            raise ImageError(f"{path}: {error}") from error
+
+    decoded = track(parallel_map(read, paths, 2 * size), description, len(paths))
+    while batch := list(islice(decoded, size)):
+        yield np.stack(batch)

@@ -1,0 +1,36 @@
+"""Progress on standard error: a bar on a terminal, and an occasional line in a log."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from oodguard.text import printable
+
+Item = TypeVar("Item")
+
+LOG_EVERY_SECONDS = 15
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def track(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
+    """Yield `items`, showing how many of `total` are done and the time left."""
+    if sys.stderr.isatty():
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        with Progress(*columns, console=Console(stderr=True, markup=False)) as bar:
+            yield from bar.track(items, total, description=description)
+        return
+    say(f"{description}: {total} to do")
+    started = logged = time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        if (now := time.monotonic()) - logged >= LOG_EVERY_SECONDS:
+            logged = now
+            left = (now - started) / done * (total - done)
+            say(f"{description}: {done}/{total}, about {left:.0f} s left")
