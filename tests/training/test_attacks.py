@@ -35,10 +35,9 @@ def attacked(clean, victim, attacks):
 
 
 def strong(victim, levels, steps=10):
-    return [
-        *suites.gradient_attacks(victim.differentiable, levels, steps, 1, seeded()),
-        suites.gradient_free_attack(victim, levels, 10, -torch.inf, seeded()),
-    ]
+    return suites.strong(
+        victim, levels, steps=steps, restarts=1, queries=10, goal=-torch.inf, generator=seeded()
+    )
 
 
 @settings(max_examples=10, derandomize=True, deadline=None)

@@ -61,9 +61,22 @@ def gradient_attacks(
     return [*attacks, Attack("apgd", onward), *[Attack("apgd_restart", restart)] * restarts]
 
 
-def gradient_free_attack(
-    victim: Victim, levels: int, queries: int, goal: float, generator: torch.Generator
-) -> Attack:
-    """The member of `strong` that only asks the served graph for scores."""
+def strong(
+    victim: Victim,
+    levels: int,
+    *,
+    steps: int,
+    restarts: int,
+    queries: int,
+    goal: float,
+    generator: torch.Generator,
+) -> list[Attack]:
+    """Every attack that this victim allows within `levels`. Only `square` needs no gradients."""
+    attacks = []
+    if victim.differentiable is not None:
+        attacks += gradient_attacks(victim.differentiable, levels, steps, restarts, generator)
+        if levels >= PAPER_RADIUS:
+            attacks.append(paper_attack(victim.differentiable, generator))
     run = partial(square, victim.served, radius=levels / LEVELS, queries=queries, goal=goal)
-    return Attack("square", lambda clean, worst: run(clean, start=worst, generator=generator))
+    search = Attack("square", lambda clean, worst: run(clean, start=worst, generator=generator))
+    return [*attacks, search]

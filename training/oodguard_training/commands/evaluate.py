@@ -1,0 +1,131 @@
+"""`oodguard evaluate`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from rich.console import Console
+from typer import Argument, Option
+
+from oodguard.errors import UsageError
+from oodguard.options import Device
+from oodguard_training.evaluation.effort import Effort, Family
+
+EFFORT = "Effort"
+# Wide enough that no row wraps when the tables go to a file or a pipe.
+PIPED_WIDTH = 140
+
+
+def evaluate(
+    bundle: Annotated[str, Argument(help="A bundle's folder, or a shipped bundle's name.")],
+    id_folder: Annotated[
+        Path, Option("--id", metavar="DIR", help="Held-out ID photos, as class/image.")
+    ],
+    ood: Annotated[list[str], Option(metavar="DIR...", help="Folders of OOD images.")],
+    further: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
+    family: Annotated[
+        list[str] | None,
+        Option(metavar="NAME...", help=f"{', '.join(Family)} or all. natural always runs."),
+    ] = None,
+    apart: Annotated[
+        list[str] | None, Option(metavar="NAME", help="An OOD set to leave out of the mean.")
+    ] = None,
+    json: Annotated[Path | None, Option(metavar="FILE", help="Write the figures here.")] = None,
+    report: Annotated[
+        Path | None, Option(metavar="FILE", help="The HTML report; else NAME-evaluation.html.")
+    ] = None,
+    strong: Annotated[bool, Option(help="Run strong beside any other robustness family.")] = True,
+    skip_unusable: Annotated[
+        bool, Option("--skip-unusable", help="Leave out unreadable and fitted-on photos.")
+    ] = False,
+    device: Annotated[Device, Option(help="Where the graph and the attacks run.")] = "auto",
+    batch_size: Annotated[int | None, Option(min=1, help="Images attacked at once.")] = None,
+    limit: Annotated[
+        int | None, Option(help="Images drawn from each folder; else all.", rich_help_panel=EFFORT)
+    ] = Effort.limit,
+    attack_limit: Annotated[
+        int, Option(help="How many of those are corrupted and attacked.", rich_help_panel=EFFORT)
+    ] = Effort.attack_limit,
+    radii: Annotated[
+        str, Option(help="The radii of strong, in 1/255 levels.", rich_help_panel=EFFORT)
+    ] = ",".join(map(str, Effort.radii)),
+    steps: Annotated[
+        int, Option(help="Gradient steps in each long attack of strong.", rich_help_panel=EFFORT)
+    ] = Effort.steps,
+    restarts: Annotated[
+        int, Option(help="APGD runs from random starts.", rich_help_panel=EFFORT)
+    ] = Effort.restarts,
+    queries: Annotated[
+        int, Option(help="Queries of the gradient-free attack.", rich_help_panel=EFFORT)
+    ] = Effort.queries,
+    exhaustive: Annotated[
+        bool,
+        Option("--exhaustive", help="Keep attacking misjudged images.", rich_help_panel=EFFORT),
+    ] = Effort.exhaustive,
+    seed: Annotated[
+        int, Option(help="Seeds the samples and the attacks.", rich_help_panel=EFFORT)
+    ] = Effort.seed,
+) -> None:
+    """Measure how many OOD images a bundle accepts: clean, corrupted and under attack."""
+    folders, families = _share_out(further or [], ood, family or [])
+    effort = Effort(
+        limit, attack_limit, _parse_radii(radii), steps, restarts, queries, exhaustive, seed
+    )
+    report = report or Path(f"{Path(bundle).resolve().name}-evaluation.html")
+    for output in filter(None, (json, report)):
+        _check_writable(output)
+
+    from oodguard_training.evaluate import evaluate as run
+    from oodguard_training.evaluation.report import write_evaluation_report
+    from oodguard_training.evaluation.tables import print_evaluation
+    from oodguard_training.progress import say
+
+    evaluation = run(
+        bundle,
+        id_folder,
+        folders,
+        families,
+        effort,
+        apart=apart or (),
+        add_strong=strong,
+        skip_unusable=skip_unusable,
+        device=device,
+        batch_size=batch_size,
+    )
+    if json:
+        json.write_text(evaluation.to_json(), encoding="utf-8")
+    console = Console()
+    if not console.is_terminal:
+        console.width = PIPED_WIDTH
+    print_evaluation(evaluation, console)
+    write_evaluation_report(evaluation, report)
+    say(f"Report: {report}")
+
+
+def _share_out(
+    further: list[str], folders: list[str], families: list[str]
+) -> tuple[list[str], list[str]]:
+    """Give `--ood a b` and `--family x y` the later values, which the parser sees as arguments."""
+    folders, families, takes_families = [*folders], [*families], bool(families)
+    for word in further:
+        if takes_families and word in (*Family, "all"):
+            families.append(word)
+        elif Path(word).is_dir():
+            folders.append(word)
+        else:
+            raise UsageError(f"{word} is neither a folder for --ood nor a name for --family.")
+    return folders, families
+
+
+def _parse_radii(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(sorted({int(word) for word in text.split(",")}))
+    except ValueError:
+        raise UsageError(f"--radii takes whole 1/255 levels, such as 2,8, not {text}.") from None
+
+
+def _check_writable(path: Path) -> None:
+    """An evaluation can take hours, so a bad output path must fail before it starts."""
+    target = path if path.exists() else path.parent
+    if path.is_dir() or not (path.parent.is_dir() and os.access(target, os.W_OK)):
+        raise UsageError(f"{path} cannot be written: name a file in a writable folder.")

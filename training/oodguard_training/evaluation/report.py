@@ -1,0 +1,70 @@
+"""The evaluation as one HTML file, with its plots and sample images inside."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from oodguard_training.evaluation import tables
+from oodguard_training.evaluation.effort import Family
+from oodguard_training.evaluation.results import Condition, Evaluation, Outcome
+from oodguard_training.metrics import PAPER_REJECT_RATE, acceptance_curve
+from oodguard_training.report import figure_uri, thumbnail_uri, write_report
+
+ID_COLOUR = "#b8c0cc"
+BINS = 50
+
+
+def write_evaluation_report(evaluation: Evaluation, path: Path) -> None:
+    with rc_context({"font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):
+        plots = {
+            name: figure_uri(_plot(evaluation, outcomes))
+            for name, outcomes in evaluation.evidence.outside.items()
+        }
+    write_report(
+        path,
+        "evaluation.html",
+        evaluation=evaluation,
+        tables=[
+            *reversed(tables.main_tables(evaluation)),
+            tables.attack_table(evaluation),
+            tables.class_table(evaluation),
+        ],
+        footnotes=tables.footnotes(evaluation),
+        plots=plots,
+        thumbnail=thumbnail_uri,
+    )
+
+
+def _plot(evaluation: Evaluation, outcomes: dict[Condition, Outcome]) -> Figure:
+    """No name of a set or class is drawn: the page shows those, as escaped text."""
+    id_scores = evaluation.evidence.inside[Condition(Family.NATURAL)].scores
+    figure = Figure(figsize=(10, 3.3), layout="constrained")
+    spread, curves = figure.add_subplot(1, 2, 1), figure.add_subplot(1, 2, 2)
+
+    pooled = np.concatenate([id_scores, *(outcome.scores for outcome in outcomes.values())])
+    # The far tails are gathered in the end bins, so that one wild score cannot flatten the plot.
+    low, high = np.quantile(pooled, [0.002, 0.998])
+    edges = np.histogram_bin_edges([low, high], BINS)
+
+    def percents(scores: np.ndarray) -> np.ndarray:
+        return 100 * np.histogram(scores.clip(low, high), edges)[0] / len(scores)
+
+    spread.stairs(percents(id_scores), edges, fill=True, color=ID_COLOUR, label="ID, clean")
+    for index, (condition, outcome) in enumerate(outcomes.items()):
+        spread.stairs(percents(outcome.scores), edges, color=f"C{index}", label=str(condition))
+        rejected, accepted = acceptance_curve(id_scores, outcome.scores)
+        curves.plot(100 * rejected, 100 * accepted, color=f"C{index}")
+    spread.axvline(evaluation.gamma, color="black", linewidth=1, label="γ")
+    _mark_paper_rate(spread, evaluation.threshold_at_5)
+    spread.set(xlabel="OOD score", ylabel="Images, %")
+    figure.legend(loc="outside right upper", frameon=False)
+    _mark_paper_rate(curves, float(100 * PAPER_REJECT_RATE))
+    curves.set(xlabel="ID rejected, %", ylabel="OOD accepted, %", xlim=(-1, 100), ylim=(-1, 101))
+    return figure
+
+
+def _mark_paper_rate(axes: Axes, position: float) -> None:
+    axes.axvline(position, color="black", linewidth=1, linestyle=":", label="5% ID rejected")
