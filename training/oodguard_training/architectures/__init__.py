@@ -1,0 +1,1 @@
+"""The networks that `oodguard train` can train."""

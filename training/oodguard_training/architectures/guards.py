@@ -1,0 +1,65 @@
+"""Trained networks as guards: images in, class logits and an OOD score out."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from oodguard_training.architectures.network import Network
+from oodguard_training.objectives import OBJECTIVES
+
+MEDIAN_DEPTH = 6.0  # How far below zero a typical inlier's standardised score lies.
+
+
+class TrainedGuard(nn.Module):
+    """One network, scored by the method that trained it."""
+
+    def __init__(
+        self, method: str, classes: int, network: str, size: int, *, pretrained: bool = False
+    ) -> None:
+        super().__init__()
+        objective = OBJECTIVES[method](classes)
+        self.network = Network(network, objective.outputs, size, pretrained=pretrained)
+        self.judge = objective.judge  # Not the objective itself, whose parameters are not served.
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        return self.judge(self.network, images)
+
+
+class JoinedGuard(nn.Module):
+    """A classifier and a sentinel, either of which can reject an image.
+
+    The score is a smooth maximum of their two standardised scores. It is never below either, so an
+    attacker who fools one network has gained nothing until the other is fooled too.
+    """
+
+    centres: Tensor
+    scales: Tensor
+
+    def __init__(self, classifier: TrainedGuard, sentinel: TrainedGuard) -> None:
+        super().__init__()
+        self.classifier, self.sentinel = classifier, sentinel
+        self.register_buffer("centres", torch.zeros(2))
+        self.register_buffer("scales", torch.ones(2))
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        logits, scores = self.separate(images)
+        return logits, torch.logsumexp((scores - self.centres) / self.scales, dim=1)
+
+    def separate(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits, and both networks' raw scores as [N, 2]."""
+        logits, score = self.classifier(images)
+        return logits, torch.stack([score, self.sentinel(images)[1]], dim=1)
+
+    def balance(self, scores: Tensor, reject_rate: float) -> None:
+        """From inliers' `separate` scores, give each network half of the rejections."""
+        self.centres = scores.quantile(1 - reject_rate / 2, dim=0)
+        spread = self.centres - scores.quantile((1 - reject_rate / 2) / 2, dim=0)
+        self.scales = spread.clamp(min=1e-3) / MEDIAN_DEPTH
+
+
+def build_guard(classifier: dict[str, Any], sentinel: dict[str, Any] | None = None) -> nn.Module:
+    """An untrained guard of the shape that a bundle's manifest describes."""
+    if sentinel is None:
+        return TrainedGuard(**classifier)
+    return JoinedGuard(TrainedGuard(**classifier), TrainedGuard(**sentinel))

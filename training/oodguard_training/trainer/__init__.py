@@ -1,0 +1,1 @@
+"""The parts of `oodguard train`: recipes, data, augmentation, mining and the loop."""

@@ -1,0 +1,113 @@
+"""Batched augmentation, on whichever device the images are.
+
+The network must not be able to tell outliers from inliers by how they were resampled, sharpened
+or compressed, so `augment` varies all three, and both sides go through it.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from oodguard_training.attacks.corruptions import corrupt, random_corruptions
+from oodguard_training.attacks.corruptions.filters import grey, scale_of, smooth, span_unit_range
+from oodguard_training.attacks.randomness import Draw
+from oodguard_training.trainer.recipe import Recipe
+
+SHIFT = 1 / 8  # Of the side: four pixels of 32.
+LOG_ZOOM = 0.22
+
+
+def augment(images: Tensor, recipe: Recipe, draw: Draw) -> Tensor:
+    """What both inliers and outliers go through."""
+    if recipe.mirror:
+        images = _sometimes(0.5, lambda chosen: chosen.flip(3), images, draw)
+    if recipe.augmentation == "crop":
+        return shift(images, draw, padding="constant")
+    images = _sometimes(0.4, lambda chosen: _resample(chosen, draw), images, draw)
+    images = shift(images, draw, padding="reflect")
+    images = _sometimes(0.6, lambda chosen: _refocus(chosen, draw), images, draw)
+    images = _sometimes(0.5, lambda chosen: _relight(chosen, draw), images, draw)
+    return _sometimes(0.1, lambda chosen: _compress(chosen, draw), images, draw)
+
+
+def augment_outliers(images: Tensor, recipe: Recipe, draw: Draw) -> Tensor:
+    """`augment`, and the changes that only an outlier can take and keep its label."""
+    if recipe.augmentation == "crop":
+        return augment(images, recipe, draw)
+    images = _sometimes(0.06, _tile, images, draw)
+    images = _sometimes(0.06, lambda chosen: _two_tone(chosen, draw), images, draw)
+    images = _sometimes(0.1, lambda chosen: chosen.transpose(2, 3), images, draw)
+    images = augment(images, recipe, draw)
+    return _sometimes(0.3, lambda chosen: random_corruptions(chosen, draw.generator), images, draw)
+
+
+def smooth_noise(photos: Tensor, draw: Draw) -> Tensor:
+    """CEDA's outliers: uniform noise or a photo's shuffled pixels, blurred and stretched."""
+    order = draw.uniform((len(photos), 1, photos[0, 0].numel())).argsort().expand(-1, 3, -1)
+    shuffled = photos.flatten(2).gather(2, order).view(photos.shape)
+    noise = _sometimes(0.5, lambda chosen: draw.uniform(chosen.shape), shuffled, draw)
+    blurred = torch.cat(
+        [smooth(part, float(draw.uniform((), 1, 2.5)) * scale_of(part)) for part in noise.split(8)]
+    )
+    return span_unit_range(blurred.flatten(1, 2)[:, None]).view(photos.shape)
+
+
+def shift(images: Tensor, draw: Draw, *, padding: str) -> Tensor:
+    """Pad, and crop back to size at a random place."""
+    count, _, side, _ = images.shape
+    reach = round(side * SHIFT)
+    padded = functional.pad(images, (reach,) * 4, mode=padding)
+    windows = padded.unfold(2, side, 1).unfold(3, side, 1)
+    rows, columns = draw.integers((2, count), 0, 2 * reach + 1)
+    return windows[torch.arange(count, device=images.device), :, rows, columns]
+
+
+def _sometimes(
+    chance: float, change: Callable[[Tensor], Tensor], images: Tensor, draw: Draw
+) -> Tensor:
+    chosen = (draw.uniform((len(images),)) < chance).nonzero()[:, 0]
+    if not len(chosen):
+        return images
+    return images.index_copy(0, chosen, change(images[chosen]).clamp(0, 1))
+
+
+def _resample(images: Tensor, draw: Draw) -> Tensor:
+    """Zoom each axis on its own, as squashing a photo to a square does."""
+    zooms = draw.uniform((len(images), 2), -LOG_ZOOM, LOG_ZOOM).exp()
+    affine = functional.pad(torch.diag_embed(zooms), (0, 1))
+    grid = functional.affine_grid(affine, list(images.shape), align_corners=False)
+    return functional.grid_sample(images, grid, "bicubic", "reflection", align_corners=False)
+
+
+def _refocus(images: Tensor, draw: Draw) -> Tensor:
+    """Anything from a blur to an unsharp mask."""
+    return images + draw.uniform((len(images), 1, 1, 1), -0.7, 0.9) * (images - smooth(images, 0.8))
+
+
+def _relight(images: Tensor, draw: Draw) -> Tensor:
+    saturation, contrast, brightness = draw.uniform((3, len(images), 1, 1, 1), 0.85, 1.15)
+    images = torch.lerp(grey(images), images, saturation)
+    return torch.lerp(images.mean(dim=(1, 2, 3), keepdim=True), images, contrast) * brightness
+
+
+def _compress(images: Tensor, draw: Draw) -> Tensor:
+    return corrupt(images, "jpeg_compression", 1, draw.generator)
+
+
+def _tile(images: Tensor) -> Tensor:
+    """A repeating pattern, of which pools of object photos hold few."""
+    side = images.shape[-1]
+    third = -(-side // 3)
+    small: Tensor = functional.interpolate(images, size=third, mode="bilinear", antialias=True)
+    return small.repeat(1, 1, 3, 3)[:, :, :side, :side]
+
+
+def _two_tone(images: Tensor, draw: Draw) -> Tensor:
+    """A flat graphic in two colours or two greys, of which pools of photos hold none."""
+    shapes = span_unit_range(smooth(grey(images), scale_of(images)))
+    mask = torch.sigmoid(30 * (shapes - draw.uniform((len(images), 1, 1, 1), 0.3, 0.7)))
+    ink, paper = draw.uniform((2, len(images), 3, 1, 1), -0.5, 1.5).clamp(0, 1)
+    graphic = paper + mask * (ink - paper)
+    return _sometimes(0.5, lambda chosen: chosen[:, :1].expand_as(chosen), graphic, draw)

@@ -1,0 +1,139 @@
+"""Every number that shapes a training run: the published recipes, and our defaults."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from oodguard.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Attack:
+    """The attack on outliers in training. The defaults are the paper's."""
+
+    share: float = 0.0  # Of each batch's outliers.
+    radius: float = 8 / 255
+    step: float = 2 / 255
+    steps: int = 5
+    varied: bool = False  # Each image draws its own radius, start and step size.
+    visits: int = 1  # How often an image returns, its attack going on from where it stopped.
+
+
+VARIED_ATTACK = Attack(share=0.5, steps=2, varied=True, visits=4)
+
+
+@dataclass(frozen=True)
+class Mining:
+    """Score `candidates` times as many outliers as are needed; keep those from `quantile` up."""
+
+    candidates: int = 1
+    quantile: float = 0.0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to train. The defaults are what all methods share in ATOM's paper."""
+
+    epochs: float = 100
+    plain_epochs: float = 0  # Of cross-entropy alone, with a schedule of their own, first.
+    inliers: int = 64  # In a batch, over all processes.
+    outliers: int = 128
+    outlier_weight: float = 1.0
+    outlier_pool: int | None = None  # Use a fixed sample of this many.
+    optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
+    learning_rate: float = 0.1
+    weight_decay: float = 1e-4
+    schedule: Literal["steps", "linear"] = "steps"
+    augmentation: Literal["crop", "varied"] = "crop"
+    mirror: bool = True
+    round_steps: int | None = None  # Between two minings; None is an epoch.
+    preparation_images: int = 0  # Shown to the objective before training.
+    mining: Mining = Mining()
+    attack: Attack = Attack()
+
+    def __post_init__(self) -> None:
+        if not 0 < self.epochs < math.inf:
+            raise UsageError(f"The number of epochs must be above 0, not {self.epochs}.")
+        if not 0 < self.learning_rate < math.inf:
+            raise UsageError(f"The learning rate must be above 0, not {self.learning_rate}.")
+        if self.inliers < 2:
+            raise UsageError(f"A batch needs at least 2 photos, not {self.inliers}.")
+        highest = 1 - 1 / self.mining.candidates
+        if not 0 <= self.mining.quantile <= highest:
+            raise UsageError(
+                f"With {self.mining.candidates} candidates for each outlier kept, the quantile "
+                f"must be from 0 to {highest:g}, not {self.mining.quantile}."
+            )
+
+    def steps(self, photos: int) -> int:
+        return math.ceil(self.epochs * photos / self.inliers)
+
+    def with_batch(self, inliers: int) -> "Recipe":
+        """Another batch size, with the same ratio of outliers to inliers."""
+        outliers = math.ceil(self.outliers * inliers / self.inliers)
+        return replace(self, inliers=inliers, outliers=outliers)
+
+    def with_epochs(self, epochs: float) -> "Recipe":
+        """Another length, with the same ratio of plain epochs to the others."""
+        return replace(self, epochs=epochs, plain_epochs=self.plain_epochs * epochs / self.epochs)
+
+
+def paper_recipe(method: str, *, classes: int, photos: int, digits: bool = False) -> Recipe:
+    """The recipe behind the method's published figures; `digits` selects the one for SVHN."""
+    mining = Mining(candidates=4, quantile=0.0 if digits else 0.5 if classes >= 100 else 0.125)
+    average_class = max(1, photos // classes)
+    reject_share = max(1, round(128 / (classes + 1)))
+    recipe = {
+        "atom": Recipe(mining=mining, attack=Attack(share=0.5)),
+        "ntom": Recipe(mining=mining),
+        "oe": Recipe(outlier_weight=0.5),
+        "sofl": Recipe(plain_epochs=100, outliers=320, outlier_weight=5),
+        "ceda": Recipe(inliers=128, weight_decay=5e-4),
+        "acet": Recipe(inliers=128, attack=Attack(share=0.5)),
+        "ccu": Recipe(outliers=50, preparation_images=50_000),
+        "rowl": Recipe(
+            inliers=128 - reject_share, outliers=reject_share, outlier_pool=average_class
+        ),
+        "rotation": Recipe(epochs=200, inliers=128, outliers=0, weight_decay=5e-4),
+        "standard": Recipe(outliers=0),
+    }[method]
+    return replace(recipe.with_epochs(recipe.epochs / 5), mirror=False) if digits else recipe
+
+
+def default_recipe(paper: Recipe, *, photos: int, pretrained: bool = False) -> Recipe:
+    """A method's published loss, with an optimiser, augmentation and attack of our choosing."""
+    recipe = replace(
+        paper,
+        plain_epochs=0,
+        outliers=min(paper.outliers, paper.inliers),
+        optimizer="muon",
+        learning_rate=0.02,
+        weight_decay=0.02,
+        schedule="linear",
+        augmentation="varied",
+        round_steps=128,
+        preparation_images=min(paper.preparation_images, 10_000),
+        mining=Mining(2, 0.125) if paper.mining.candidates > 1 else Mining(),
+        attack=VARIED_ATTACK if paper.attack.share else Attack(),
+    ).with_batch(64)
+    if not pretrained:
+        return replace(recipe, epochs=_long_enough(10, 1000 * recipe.inliers, photos))
+    return replace(
+        recipe,
+        epochs=_long_enough(2.5, 300 * 40, photos),
+        inliers=40,
+        outliers=math.ceil(recipe.outliers * 24 / 64),
+        optimizer="adamw",
+        learning_rate=1e-3,
+    )
+
+
+def sentinel_recipe(*, photos: int) -> Recipe:
+    """ATOM for a small network whose only job is to go on rejecting outliers under attack."""
+    recipe = default_recipe(Recipe(), photos=photos)
+    return replace(recipe, outlier_weight=0.5, attack=replace(VARIED_ATTACK, share=1))
+
+
+def _long_enough(epochs: float, fewest_images: int, photos: int) -> float:
+    """More epochs on a small set, where the usual number would be only a few steps."""
+    return max(epochs, round(fewest_images / photos, 1))
