@@ -30,7 +30,7 @@ def victim_of(loss):
 def attacked(clean, victim, attacks):
     case = WorstCase.unattacked(clean, victim.served(clean / 255))
     for attack in attacks:
-        case.attempt(attack, victim)
+        case.attempt(attack, victim, torch.arange(len(clean)))
     return case
 
 
@@ -127,6 +127,6 @@ def test_images_below_the_goal_are_skipped_and_the_others_credit_their_attack():
     clean = torch.tensor([10, 200], dtype=torch.uint8).view(2, 1, 1, 1).expand(2, *SHAPE)
     victim = victim_of(lambda images: images.mean(dim=(1, 2, 3)))
     case = attacked(clean, victim, [])
-    case.attempt(Attack("halve", lambda images, _: images / 2), victim, goal=0.5)
+    case.attempt(Attack("halve", lambda images, _: images / 2), victim, case.short_of(0.5))
     assert case.pixels[:, 0, 0, 0].tolist() == [10, 100]
     assert case.found_by == ["clean", "halve"]

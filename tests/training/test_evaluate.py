@@ -91,7 +91,7 @@ def near(root, families=(), effort=QUICK, bundle="bundle", **options):
 
 def run_command(*arguments):
     app = typer.Typer()
-    app.command()(command)
+    app.command(cls=command.command_class)(command)
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
@@ -142,7 +142,7 @@ def test_families_build_on_each_other_image_by_image(everything):
 
 
 def test_stopping_early_changes_no_rate_and_is_flagged(root):
-    lazy = near(root, ["strong"], Effort(steps=4, queries=3, radii=(4,)))
+    lazy = near(root, ["strong"], Effort(steps=4, queries=3, radii=(4,)), batch_size=3)
     full = near(root, ["strong"], Effort(steps=4, queries=3, radii=(4,), exhaustive=True))
     for rate in ("accepted_at_5", "accepted_at_gamma"):
         assert (
@@ -227,8 +227,7 @@ def test_a_wrong_id_folder_is_refused(root, tmp_path, folders, cause):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["--family", "pgd"], "no family 'pgd'"),
-        (["--family", "linf", "pgd"], "pgd is neither"),
+        (["--family", "linf", "pgd"], "no family 'pgd'"),
         (["--ood", "id/red"], "overlaps the ID folder"),
         (["near"], "only once"),
         (["--ood", "missing"], "missing is not a folder"),
@@ -236,7 +235,8 @@ def test_a_wrong_id_folder_is_refused(root, tmp_path, folders, cause):
         (["--apart", "near"], "left in the mean"),
         (["--radii", "0.03"], "whole 1/255 levels"),
         (["--radii", "0"], "from 1 to 255"),
-        (["--limit", "0"], "at least 1"),
+        (["--limit", "0"], "limit must be at least 1"),
+        (["--batch-size", "-1"], "batch_size must be at least 1"),
         (["--json", "missing/out.json"], "cannot be written"),
     ],
 )

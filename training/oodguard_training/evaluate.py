@@ -44,6 +44,8 @@ def evaluate(
 
     The sets named in `apart` are reported beside the mean and not counted in it.
     """
+    if batch_size is not None and batch_size < 1:
+        raise UsageError(f"batch_size must be at least 1, not {batch_size}.")
     guard = Guard.load(bundle, device)
     chosen = choose_families(families, add_strong=add_strong)
     effort = effort or Effort()

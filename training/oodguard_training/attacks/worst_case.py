@@ -1,6 +1,5 @@
 """The worst version of each image that any attack has found, as the served graph scores it."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -56,15 +55,16 @@ class WorstCase:
     def copy(self) -> "WorstCase":
         return WorstCase(self.clean, self.pixels.clone(), self.scores.clone(), [*self.found_by])
 
-    def attempt(self, attack: Attack, victim: Victim, goal: float = -math.inf) -> None:
-        """Attack the images that do not yet score below `goal`, and keep what is worse."""
-        remaining = (self.scores >= goal).nonzero()[:, 0]
-        for first in range(0, len(remaining), victim.batch_size):
-            batch = remaining[first : first + victim.batch_size]
-            clean, worst = (p[batch].to(victim.device) / LEVELS for p in (self.clean, self.pixels))
-            # Only what can be uploaded counts: whole levels, judged by the graph that is served.
-            pixels = to_levels(attack.run(clean, worst))
-            self._keep_worse(batch, pixels.cpu(), victim.served(pixels / LEVELS).cpu(), attack.name)
+    def short_of(self, goal: float) -> Tensor:
+        """The indices of the images that do not yet score below `goal`."""
+        return (self.scores >= goal).nonzero()[:, 0]
+
+    def attempt(self, attack: Attack, victim: Victim, batch: Tensor) -> None:
+        """Attack the images with these indices, and keep what is worse."""
+        clean, worst = (p[batch].to(victim.device) / LEVELS for p in (self.clean, self.pixels))
+        # Only what can be uploaded counts: whole levels, judged by the graph that is served.
+        pixels = to_levels(attack.run(clean, worst))
+        self._keep_worse(batch, pixels.cpu(), victim.served(pixels / LEVELS).cpu(), attack.name)
 
     def absorb(self, other: "WorstCase", name: str) -> None:
         """Count what another search found on the same images."""

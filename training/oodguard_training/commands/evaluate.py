@@ -2,16 +2,18 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from rich.console import Console
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from oodguard.errors import UsageError
 from oodguard.options import Device
 from oodguard_training.evaluation.effort import Effort, Family
 
 EFFORT = "Effort"
+LIST_OPTIONS = ("--ood", "--family", "--apart")
 # Wide enough that no row wraps when the tables go to a file or a pipe.
 PIPED_WIDTH = 140
 
@@ -21,14 +23,13 @@ def evaluate(
     id_folder: Annotated[
         Path, Option("--id", metavar="DIR", help="Held-out ID photos, as class/image.")
     ],
-    ood: Annotated[list[str], Option(metavar="DIR...", help="Folders of OOD images.")],
-    further: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
+    ood: Annotated[list[Path], Option(metavar="DIR...", help="Folders of OOD images.")],
     family: Annotated[
         list[str] | None,
         Option(metavar="NAME...", help=f"{', '.join(Family)} or all. natural always runs."),
     ] = None,
     apart: Annotated[
-        list[str] | None, Option(metavar="NAME", help="An OOD set to leave out of the mean.")
+        list[str] | None, Option(metavar="NAME...", help="OOD sets to leave out of the mean.")
     ] = None,
     json: Annotated[Path | None, Option(metavar="FILE", help="Write the figures here.")] = None,
     report: Annotated[
@@ -39,7 +40,7 @@ def evaluate(
         bool, Option("--skip-unusable", help="Leave out unreadable and fitted-on photos.")
     ] = False,
     device: Annotated[Device, Option(help="Where the graph and the attacks run.")] = "auto",
-    batch_size: Annotated[int | None, Option(min=1, help="Images attacked at once.")] = None,
+    batch_size: Annotated[int | None, Option(help="Images attacked at once.")] = None,
     limit: Annotated[
         int | None, Option(help="Images drawn from each folder; else all.", rich_help_panel=EFFORT)
     ] = Effort.limit,
@@ -67,7 +68,6 @@ def evaluate(
     ] = Effort.seed,
 ) -> None:
     """Measure how many OOD images a bundle accepts: clean, corrupted and under attack."""
-    folders, families = _share_out(further or [], ood, family or [])
     effort = Effort(
         limit, attack_limit, _parse_radii(radii), steps, restarts, queries, exhaustive, seed
     )
@@ -83,8 +83,8 @@ def evaluate(
     evaluation = run(
         bundle,
         id_folder,
-        folders,
-        families,
+        ood,
+        family or (),
         effort,
         apart=apart or (),
         add_strong=strong,
@@ -102,19 +102,22 @@ def evaluate(
     say(f"Report: {report}")
 
 
-def _share_out(
-    further: list[str], folders: list[str], families: list[str]
-) -> tuple[list[str], list[str]]:
-    """Give `--ood a b` and `--family x y` the later values, which the parser sees as arguments."""
-    folders, families, takes_families = [*folders], [*families], bool(families)
-    for word in further:
-        if takes_families and word in (*Family, "all"):
-            families.append(word)
-        elif Path(word).is_dir():
-            folders.append(word)
-        else:
-            raise UsageError(f"{word} is neither a folder for --ood nor a name for --family.")
-    return folders, families
+class _ListOptionsCommand(TyperCommand):
+    """Reads `--ood a b` as `--ood a --ood b`, since the parser has no options of open length."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spelt_out: list[str] = []
+        option = ""
+        for word in args:
+            if word.startswith("-"):
+                option = word.partition("=")[0]
+            elif option in LIST_OPTIONS and spelt_out[-1] != option:
+                spelt_out.append(option)
+            spelt_out.append(word)
+        return super().parse_args(ctx, spelt_out)
+
+
+evaluate.command_class = _ListOptionsCommand  # type: ignore[attr-defined]
 
 
 def _parse_radii(text: str) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """Runs the families on one set, each reusing what an earlier one found."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from math import inf
 
@@ -118,8 +118,18 @@ class _Run:
     def _attempt(
         self, case: WorstCase, condition: Condition, attacks: Sequence[Attack], goal: float = -inf
     ) -> None:
-        for attack in track(attacks, f"{escape(self.images.name)}, {condition}", len(attacks)):
-            case.attempt(attack, self.victim, goal)
+        size = self.victim.batch_size
+        firsts = range(0, len(case.clean), size)
+
+        def work() -> Iterator[tuple[Attack, torch.Tensor]]:
+            for attack in attacks:
+                remaining = case.short_of(goal)
+                yield from ((attack, remaining[first : first + size]) for first in firsts)
+
+        description = f"{escape(self.images.name)}, {condition}"
+        for attack, batch in track(work(), description, len(attacks) * len(firsts)):
+            if len(batch):
+                case.attempt(attack, self.victim, batch)
 
     def _record(self, case: WorstCase, condition: Condition) -> None:
         scores = self.sign * case.scores.numpy()

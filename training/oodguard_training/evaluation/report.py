@@ -41,7 +41,7 @@ def write_evaluation_report(evaluation: Evaluation, path: Path) -> None:
 def _plot(evaluation: Evaluation, outcomes: dict[Condition, Outcome]) -> Figure:
     """No name of a set or class is drawn: the page shows those, as escaped text."""
     id_scores = evaluation.evidence.inside[Condition(Family.NATURAL)].scores
-    figure = Figure(figsize=(10, 3.3), layout="constrained")
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
     spread, curves = figure.add_subplot(1, 2, 1), figure.add_subplot(1, 2, 2)
 
     pooled = np.concatenate([id_scores, *(outcome.scores for outcome in outcomes.values())])
@@ -49,18 +49,20 @@ def _plot(evaluation: Evaluation, outcomes: dict[Condition, Outcome]) -> Figure:
     low, high = np.quantile(pooled, [0.002, 0.998])
     edges = np.histogram_bin_edges([low, high], BINS)
 
-    def percents(scores: np.ndarray) -> np.ndarray:
-        return 100 * np.histogram(scores.clip(low, high), edges)[0] / len(scores)
-
-    spread.stairs(percents(id_scores), edges, fill=True, color=ID_COLOUR, label="ID, clean")
+    ridges = [("ID, clean", ID_COLOUR, id_scores)]
     for index, (condition, outcome) in enumerate(outcomes.items()):
-        spread.stairs(percents(outcome.scores), edges, color=f"C{index}", label=str(condition))
+        ridges.append((str(condition), f"C{index}", outcome.scores))
         rejected, accepted = acceptance_curve(id_scores, outcome.scores)
         curves.plot(100 * rejected, 100 * accepted, color=f"C{index}")
+    for floor, (_, colour, scores) in enumerate(reversed(ridges)):
+        counts = np.histogram(scores.clip(low, high), edges)[0]
+        heights = floor + 0.85 * counts / counts.max()
+        spread.stairs(heights, edges, baseline=floor, fill=True, color=colour)
+    spread.set_yticks(np.arange(len(ridges)) + 0.3, [name for name, _, _ in reversed(ridges)])
     spread.axvline(evaluation.gamma, color="black", linewidth=1, label="γ")
     _mark_paper_rate(spread, evaluation.threshold_at_5)
-    spread.set(xlabel="OOD score", ylabel="Images, %")
-    figure.legend(loc="outside right upper", frameon=False)
+    spread.set(xlabel="OOD score")
+    figure.legend(loc="outside upper left", ncols=2, frameon=False)
     _mark_paper_rate(curves, float(100 * PAPER_REJECT_RATE))
     curves.set(xlabel="ID rejected, %", ylabel="OOD accepted, %", xlim=(-1, 100), ylim=(-1, 101))
     return figure

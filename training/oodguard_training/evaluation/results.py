@@ -61,7 +61,7 @@ class Row:
     areas_are_upper_bounds: bool
     """Attacks stopped at acceptance, so the same attacks could push AUROC and AUPR lower."""
     accepted_by: dict[str, int]
-    """Of the images accepted at 5% ID rejected, how many each attack accounts for."""
+    """Of the images accepted at 5% ID rejected, how many owe their score to each attack."""
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,8 @@ def attack_table(evaluation: Evaluation) -> Table:
         for row in evaluation.ood
         if row.ood_set is None and row.condition.family in (Family.CORRUPTION, Family.STRONG)
     ]
-    return Table(f"What got OOD images accepted {AT_5}", ["Family", "Images"], rows, 2)
+    title = f"OOD images accepted {AT_5}, by what gave each its lowest score"
+    return Table(title, ["Family", "Images of the sets in the mean"], rows, 2)
 
 
 def footnotes(evaluation: Evaluation) -> list[str]:
@@ -56,9 +57,9 @@ def footnotes(evaluation: Evaluation) -> list[str]:
     if len(evaluation.sets_in_mean) > 1:
         lines.append(f"The mean is unweighted, over {', '.join(evaluation.sets_in_mean)}.")
     if evaluation.strong_members:
-        settings = f"{effort.queries} queries"
+        settings = f"queries: {effort.queries}"
         if len(evaluation.strong_members) > 1:
-            settings = f"{effort.steps} steps, {effort.restarts} restarts, {settings}"
+            settings = f"steps: {effort.steps}, restarts: {effort.restarts}, {settings}"
         members = ", ".join(evaluation.strong_members)
         lines.append(f"strong is each image's worst result from: {members} ({settings}).")
     if any(row.areas_are_upper_bounds for row in evaluation.ood):
@@ -70,7 +71,11 @@ def print_evaluation(evaluation: Evaluation, console: Console) -> None:
     # Text, not str: names of folders and classes must never be read as Rich markup.
     for table in main_tables(evaluation):
         shown = RichTable(
-            title=Text(table.title), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False
+            title=Text(table.title),
+            title_justify="left",
+            box=box.SIMPLE_HEAD,
+            pad_edge=False,
+            collapse_padding=True,
         )
         for index, heading in enumerate(table.header):
             is_text = index < table.text_columns
