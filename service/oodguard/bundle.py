@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from oodguard.calibration import Calibration
-from oodguard.errors import BundleError
+from oodguard.errors import BundleError, describe_invalid
 from oodguard.manifest import FORMAT_VERSION, Manifest
 
 MANIFEST = "manifest.json"
@@ -147,8 +147,7 @@ def _read_manifest(path: Path) -> tuple[Manifest, str]:
             )
         manifest = Manifest.model_validate(document)
     except ValidationError as error:
-        problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-        raise BundleError(f"{file} is not valid: {'; '.join(problems)}.") from error
+        raise BundleError(f"{file} is not valid: {describe_invalid(error.errors())}.") from error
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise BundleError(f"{file} is not a readable manifest: {error!r}.") from error
     # Hashing the parsed document keeps the digest, and so the live γ, across line-ending changes.

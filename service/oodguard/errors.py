@@ -3,7 +3,8 @@
 `status` and `code` are what the HTTP API answers with; the message names the cause.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 
 class OodguardError(Exception):
@@ -104,3 +105,14 @@ def listing(problems: Sequence[str], most: int = 50) -> str:
     """Join problems for an error message of bounded length."""
     more = f"; and {len(problems) - most} more" if len(problems) > most else ""
     return "; ".join(problems[:most]) + more
+
+
+def describe_invalid(problems: Sequence[Mapping[str, Any]]) -> str:
+    """Put pydantic's findings into words, without quoting the input."""
+    places = (".".join(map(str, problem["loc"])) for problem in problems)
+    return listing(
+        [
+            f"{place}: {problem['msg']}" if place else problem["msg"]
+            for place, problem in zip(places, problems, strict=True)
+        ]
+    )

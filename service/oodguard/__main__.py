@@ -1,0 +1,3 @@
+from oodguard.cli import main
+
+main()

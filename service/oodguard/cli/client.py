@@ -1,0 +1,114 @@
+"""The HTTP client behind `oodguard recalibrate`."""
+
+import io
+import ipaddress
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import httpx
+from PIL import Image
+
+from oodguard.errors import ImageError, OodguardError, UnavailableError, UsageError, listing
+from oodguard.folders import find_images
+from oodguard.images import InputSpec, decode
+from oodguard.machine import usable_cores
+from oodguard.options import DEFAULT_HOST
+from oodguard.server.settings import Settings
+from oodguard.server.token import stored_token
+from oodguard.text import printable
+
+# Scoring thousands of photos takes the server minutes.
+TIMEOUT = httpx.Timeout(3600, connect=5)
+
+
+class AdminClient:
+    def __init__(self, url: str | None, settings: Settings) -> None:
+        try:
+            self._url = httpx.URL(url or f"http://{DEFAULT_HOST}:{settings.port}")
+        except httpx.InvalidURL as error:
+            raise UsageError(f"{url} is not a valid URL: {error}.") from error
+        if self._url.scheme not in ("http", "https"):
+            raise UsageError(f"The URL must start with http:// or https://, not {url}.")
+        local = _is_loopback(self._url.host)
+        if settings.admin_token:
+            token = settings.admin_token.get_secret_value()
+        elif local:
+            token = stored_token(settings.state_folder)
+        else:
+            raise UsageError(
+                f"The generated token is sent to loopback only. For {self._url.host}, "
+                "set OODGUARD_ADMIN_TOKEN."
+            )
+        self._http = httpx.Client(
+            base_url=self._url,
+            headers={"Authorization": f"Bearer {token}"},
+            timeout=TIMEOUT,
+            # A proxy from the environment would carry the token off the machine.
+            trust_env=not local,
+        )
+
+    def recalibrate(self, fields: dict[str, Any], folder: Path | None) -> dict[str, Any]:
+        if folder is None:
+            return self._call("POST", "/threshold/recalibrate", content=json.dumps(fields))
+        spec = InputSpec.model_validate(self._call("GET", "/model")["input"])
+        files = [("images", upload) for upload in _shrunk_uploads(folder, spec)]
+        return self._call("POST", "/threshold/recalibrate", data=fields, files=files)
+
+    def rollback(self, revision: int, *, dry_run: bool) -> dict[str, Any]:
+        body = {"revision": revision, "dry_run": dry_run}
+        return self._call("POST", "/threshold/rollback", json=body)
+
+    def _call(self, method: str, path: str, **options: Any) -> dict[str, Any]:
+        try:
+            response = self._http.request(method, path, **options)
+            answer: dict[str, Any] = response.json()
+        except httpx.HTTPError as error:
+            raise UnavailableError(f"No answer from {self._url}: {error}.") from error
+        except ValueError as error:
+            raise UnavailableError(
+                f"{self._url} answered {response.status_code}, but not as oodguard does."
+            ) from error
+        if not response.is_success:
+            kind = UsageError if response.is_client_error else OodguardError
+            raise kind(answer.get("error", f"{self._url} answered {response.status_code}."))
+        return answer
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _shrunk_uploads(folder: Path, spec: InputSpec) -> list[tuple[str, bytes]]:
+    """Send each photo as the very pixels that the model sees, where that is smaller.
+
+    The scores are the same, and a thousand phone photos then fit in one request.
+    """
+
+    def shrink(path: Path) -> bytes | ImageError:
+        try:
+            pixels = decode(path, spec)
+        except ImageError as error:
+            return error
+        buffer = io.BytesIO()
+        Image.fromarray(pixels).save(buffer, "PNG", compress_level=1)
+        return buffer.getvalue() if buffer.tell() < path.stat().st_size else path.read_bytes()
+
+    paths = find_images(folder)
+    if not paths:
+        raise UsageError(f"There are no images in {folder}.")
+    uploads, problems = [], []
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        for path, result in zip(paths, pool.map(shrink, paths), strict=True):
+            name = printable(path.relative_to(folder).as_posix())
+            if isinstance(result, ImageError):
+                problems.append(f"{name}: {result}")
+            else:
+                uploads.append((name, result))
+    if problems:
+        raise UsageError(f"Nothing was changed. Remove these files: {listing(problems)}")
+    return uploads

@@ -1,0 +1,51 @@
+"""The command `oodguard serve`."""
+
+from typing import Annotated
+
+import typer
+
+from oodguard.options import DEFAULT_BUNDLE, DEFAULT_HOST, DEFAULT_PORT, Device
+
+
+def serve(
+    bundle: Annotated[
+        str | None,
+        typer.Argument(
+            help="A bundle's folder, or a shipped bundle's name.",
+            metavar="[BUNDLE]",
+            show_default=DEFAULT_BUNDLE,
+        ),
+    ] = None,
+    host: Annotated[
+        str | None, typer.Option(help="The address to bind.", show_default=DEFAULT_HOST)
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(help="0 picks a free one.", show_default=str(DEFAULT_PORT))
+    ] = None,
+    device: Annotated[
+        Device | None, typer.Option(help="auto uses CUDA where it works.", show_default="auto")
+    ] = None,
+    state: Annotated[
+        str | None,
+        typer.Option(
+            help="The folder that keeps γ's history and the generated token.",
+            show_default="~/.local/state/oodguard",
+        ),
+    ] = None,
+    max_queue: Annotated[
+        int | None, typer.Option(help="Images that may wait or be at work before a 503.")
+    ] = None,
+    max_batch: Annotated[int | None, typer.Option(help="Files in one batch request.")] = None,
+    upload_budget_mb: Annotated[
+        int | None, typer.Option(help="Megabytes of uploads held at once before a 503.")
+    ] = None,
+    log_level: Annotated[
+        str | None, typer.Option(help="info logs each request; warning logs only faults.")
+    ] = None,
+) -> None:
+    """Serve a bundle over HTTP. Each option is also an OODGUARD_* variable."""
+    given = {name: value for name, value in locals().items() if value is not None}
+    from oodguard.server.run import run
+    from oodguard.server.settings import load_settings
+
+    run(load_settings(**given))

@@ -1,0 +1,34 @@
+"""The FastAPI application."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+from starlette.staticfiles import StaticFiles
+
+from oodguard.errors import OodguardError
+from oodguard.server.middleware import ObserveRequests, error_response
+from oodguard.server.routes import predict, status, threshold
+from oodguard.server.service import Service
+
+
+def create_app(service: Service) -> FastAPI:
+    # The offline variant serves Swagger UI itself; FastAPI's own /docs loads it from a CDN.
+    app: FastAPI = FastAPIOffline(
+        title="oodguard",
+        summary='An image classifier that can say "I don\'t know".',
+        version=version("oodguard"),
+        redoc_url=None,
+        swagger_ui_parameters={"validatorUrl": None},
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.state.service = service
+    app.add_middleware(ObserveRequests, metrics=service.metrics)
+    for kind in (OodguardError, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, error_response)
+    for router in (predict.router, threshold.router, threshold.admin_router, status.router):
+        app.include_router(router)
+    app.mount("/static", StaticFiles(directory=status.STATIC))
+    return app

@@ -1,0 +1,73 @@
+"""What the server tells Prometheus."""
+
+from collections import deque
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
+
+from oodguard.guard import Verdict
+
+SECONDS = (
+    *(0.00025, 0.0005, 0.001, 0.0015, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03),
+    *(0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30),
+)
+P_VALUES = (0.001, 0.01, 0.025, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1)
+BATCH_SIZES = (1, 2, 4, 8, 16, 32)
+RECENT_VERDICTS = 1000
+
+
+class Metrics:
+    """Labels take a fixed set of values; nothing that a client sends becomes one."""
+
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.model = Info("oodguard_model", "The bundle and device in use.", registry=self.registry)
+        self._predictions = self._counter("predictions", "Images judged.", "verdict")
+        self._requests = self._counter("requests", "HTTP requests.", "route", "status")
+        self._errors = self._counter("errors", "Failed requests and batch items.", "code")
+        self._durations = self._histogram(
+            "request_duration_seconds", "From a request's headers to its answer.", SECONDS, "route"
+        )
+        self._stages = self._histogram("stage_duration_seconds", "Time by stage.", SECONDS, "stage")
+        self._batches = self._histogram("batch_size", "Images in a run of the graph.", BATCH_SIZES)
+        self._p_values = self._histogram("p_value", "Uniform on in-distribution images.", P_VALUES)
+        self._recent: deque[bool] = deque(maxlen=RECENT_VERDICTS)
+        self.gauge(
+            "recent_ood_rate",
+            f"The share rejected of the last {RECENT_VERDICTS} images.",
+            lambda: sum(self._recent) / max(len(self._recent), 1),
+        )
+        for verdict in ("accepted", "rejected"):
+            self._predictions.labels(verdict)
+
+    def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
+        Gauge(f"oodguard_{name}", meaning, registry=self.registry).set_function(read)
+
+    def stage(self, name: str, seconds: float) -> None:
+        self._stages.labels(name).observe(seconds)
+
+    def batch(self, size: int) -> None:
+        self._batches.observe(size)
+
+    def verdict(self, verdict: Verdict) -> None:
+        self._predictions.labels("rejected" if verdict.rejected else "accepted").inc()
+        self._p_values.observe(verdict.p_value)
+        self._recent.append(verdict.rejected)
+
+    def error(self, code: str) -> None:
+        self._errors.labels(code).inc()
+
+    def request(self, route: str, status: int, seconds: float) -> None:
+        self._requests.labels(route, status).inc()
+        self._durations.labels(route).observe(seconds)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"oodguard_{name}", meaning, labels, registry=self.registry)
+
+    def _histogram(
+        self, name: str, meaning: str, buckets: tuple[float, ...], *labels: str
+    ) -> Histogram:
+        return Histogram(
+            f"oodguard_{name}", meaning, labels, buckets=buckets, registry=self.registry
+        )

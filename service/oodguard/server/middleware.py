@@ -1,0 +1,96 @@
+"""Around every request: its id, its log line, its metrics, and errors turned into JSON."""
+
+import logging
+import re
+import secrets
+import time
+from http import HTTPStatus
+
+from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from oodguard.errors import InvalidValueError, OodguardError, describe_invalid
+from oodguard.server.logs import log, logger
+from oodguard.server.metrics import Metrics
+from oodguard.text import printable
+
+REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
+HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+QUIET_ROUTES = frozenset({"/healthz", "/readyz", "/metrics"})
+
+
+async def error_response(request: Request, error: Exception) -> Response:
+    """The one place where an exception becomes a status and a JSON body."""
+    if isinstance(error, RequestValidationError):
+        error = InvalidValueError(f"The request is not valid: {describe_invalid(error.errors())}.")
+    if isinstance(error, HTTPException):
+        status, headers = error.status_code, error.headers
+        code = HTTPStatus(status).name.lower()
+        message = f"{request.method} {request.scope['path']}: {error.detail.lower()}."
+    else:
+        if not isinstance(error, OodguardError):
+            fields = {"request_id": request.state.request_id}
+            logger.error("unexpected error", exc_info=error, extra={"fields": fields})
+            error = OodguardError(
+                "The server failed; its log has the cause under this request's id."
+            )
+        status, code, message = error.status, error.code, str(error)
+        headers = HEADERS_BY_STATUS.get(status)
+    request.state.error_code = code
+    return JSONResponse({"error": printable(message), "code": code}, status, headers)
+
+
+class ObserveRequests:
+    """Plain ASGI, since Starlette's BaseHTTPMiddleware costs a task and a stream a request."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app, self._metrics = app, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        started, status = time.perf_counter(), 0
+        given = Headers(scope=scope).get("x-request-id", "")
+        request_id = given if REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
+        scope.setdefault("state", {})["request_id"] = request_id
+
+        async def send_and_record(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [
+                    *message["headers"],
+                    (b"x-request-id", request_id.encode()),
+                    (b"x-content-type-options", b"nosniff"),
+                ]
+                # Before the answer leaves, so that a client's next scrape includes it.
+                self._record(scope, status, time.perf_counter() - started)
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_and_record)
+        except Exception as error:
+            if status:
+                raise
+            response = await error_response(Request(scope), error)
+            await response(scope, receive, send_and_record)
+
+    def _record(self, scope: Scope, status: int, seconds: float) -> None:
+        route, state = getattr(scope.get("route"), "path", "other"), scope["state"]
+        self._metrics.request(route, status, seconds)
+        if "error_code" in state:
+            self._metrics.error(state["error_code"])
+        level = logging.DEBUG if route in QUIET_ROUTES else logging.INFO
+        log(
+            "request",
+            logging.WARNING if status >= 500 else level,
+            method=scope["method"],
+            path=scope["path"][:200],
+            status=status,
+            milliseconds=round(seconds * 1000, 2),
+            **state,
+        )

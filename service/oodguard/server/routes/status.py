@@ -1,0 +1,60 @@
+"""Routes about the server itself: the model, probes, metrics and the page."""
+
+from pathlib import Path
+
+from fastapi import APIRouter, Request
+from fastapi.responses import FileResponse, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from oodguard.images import MAX_DECODED_PIXELS, MAX_IMAGE_BYTES
+from oodguard.server.schemas import ModelInfo
+from oodguard.server.service import service_of
+from oodguard.server.uploads import MAX_REQUEST_BYTES
+
+STATIC = Path(__file__).parents[1] / "static"
+PAGE_POLICY = "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'"
+
+router = APIRouter(tags=["status"])
+
+
+@router.get("/model")
+async def model(request: Request) -> ModelInfo:
+    """The bundle's manifest, the device in use, and the limits on requests."""
+    service = service_of(request)
+    guard = service.guard
+    return ModelInfo(
+        **dict(guard.manifest),
+        digest=guard.bundle.digest,
+        device=guard.engine.device,
+        device_note=guard.engine.device_note,
+        limits={
+            "image_bytes": min(MAX_IMAGE_BYTES, service.uploads.capacity),
+            "request_bytes": min(MAX_REQUEST_BYTES, service.uploads.capacity),
+            "decoded_pixels": MAX_DECODED_PIXELS,
+            "batch_files": service.max_batch,
+        },
+    )
+
+
+@router.get("/healthz")
+async def healthz() -> dict[str, str]:
+    """The process answers."""
+    return {"status": "ok"}
+
+
+@router.get("/readyz")
+async def readyz() -> dict[str, str]:
+    """The model is warm and γ is known: the port opens only then."""
+    return {"status": "ready"}
+
+
+@router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+async def metrics(request: Request) -> Response:
+    """Prometheus metrics."""
+    registry = service_of(request).metrics.registry
+    return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@router.get("/", include_in_schema=False)
+async def page() -> FileResponse:
+    return FileResponse(STATIC / "index.html", headers={"Content-Security-Policy": PAGE_POLICY})

@@ -1,0 +1,116 @@
+"""The JSON that the routes take and give, and how the OpenAPI document describes it."""
+
+from datetime import datetime
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from oodguard.errors import InvalidValueError, describe_invalid
+from oodguard.guard import Verdict
+from oodguard.manifest import Manifest
+from oodguard.server.store import Revision
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+FILE = {"type": "string", "format": "binary"}
+FILES = {"type": "array", "items": FILE}
+
+
+class Problem(BaseModel):
+    error: str = Field(description="A sentence that names the cause.")
+    code: str
+
+
+class BatchResults(BaseModel):
+    results: list[Verdict | Problem] = Field(description="One for each file, in order.")
+
+
+class ThresholdState(BaseModel):
+    threshold: float
+    reject_rate: float = Field(description="The target, or the rate that a γ set by hand implies.")
+    confidence: float | None
+    revision: int
+    n: int = Field(description="The number of calibration scores.")
+    reject_rate_interval: tuple[float, float] = Field(description="95%, for the true rate.")
+    source: str
+    created_at: datetime
+
+    @classmethod
+    def of(cls, revision: Revision, **more: object) -> Self:
+        calibration = revision.calibration
+        return cls(
+            threshold=calibration.threshold,
+            reject_rate=calibration.reject_rate,
+            confidence=calibration.confidence,
+            revision=revision.number,
+            n=len(calibration.scores),
+            reject_rate_interval=calibration.interval(),
+            source=revision.source,
+            created_at=revision.created_at,
+            **more,
+        )
+
+
+class ThresholdChange(ThresholdState):
+    """After a dry run, `revision` is the one that is still live."""
+
+    previous_threshold: float
+    dry_run: bool
+
+
+class ThresholdHistory(BaseModel):
+    revisions: list[ThresholdState] = Field(description="Oldest first.")
+
+
+class ScoreHistogram(BaseModel):
+    edges: list[float]
+    counts: list[int]
+    threshold: float
+    revision: int
+
+
+class ModelInfo(Manifest):
+    digest: str
+    device: str
+    device_note: str | None = Field(description="Why `auto` did not get CUDA.")
+    limits: dict[str, int]
+
+
+class ChangeRequest(BaseModel):
+    # A misspelt `dry_run` must not change γ.
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    dry_run: bool = Field(False, description="Show the effect and change nothing.")
+
+
+class RecalibrateRequest(ChangeRequest):
+    reject_rate: float | None = Field(None, examples=[0.01])
+    confidence: float | None = Field(None, description="Keep under the rate with this probability.")
+    threshold: float | None = Field(None, description="γ by hand, in place of a rate.")
+
+
+class RollbackRequest(ChangeRequest):
+    revision: int = Field(ge=1, lt=2**31)
+
+
+def validated(schema: type[Schema], values: dict[str, Any], *, strict: bool) -> Schema:
+    """Check a body. Form fields are all text, so only JSON can be held to strict types."""
+    try:
+        return schema.model_validate(values, strict=strict)
+    except ValidationError as error:
+        problems = describe_invalid(error.errors())
+        raise InvalidValueError(f"The request is not valid: {problems}.") from error
+
+
+def takes(schemas_by_media_type: dict[str, Any]) -> dict[str, Any]:
+    """Describe a body that the route reads for itself."""
+    content = {media: {"schema": schema} for media, schema in schemas_by_media_type.items()}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+def with_fields(required: str, **properties: object) -> dict[str, Any]:
+    return {"type": "object", "required": [required], "properties": properties}
+
+
+def problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    return {status: {"model": Problem} for status in statuses}
