@@ -1,0 +1,104 @@
+"""The classifier on frozen features: logistic regression with calibrated probabilities.
+
+The penalty and the temperature are both chosen on cross-validated logits of the training photos,
+so the photos that calibrate γ play no part.
+"""
+
+from typing import Self
+
+import torch
+from scipy.optimize import minimize_scalar
+from torch import Tensor, nn
+from torch.nn import functional
+
+PENALTIES = (1.0, 0.1, 0.01)
+FOLDS = 3
+MOST_TUNING_PHOTOS = 10_000
+STEPS = 60
+
+
+class LinearHead(nn.Module):
+    """Class logits from the direction of the features."""
+
+    def __init__(self, width: int, class_count: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(width, class_count).requires_grad_(False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        logits: Tensor = self.linear(functional.normalize(features))
+        return logits
+
+    def fit(self, features: Tensor, labels: Tensor) -> Self:
+        class_count = self.linear.out_features
+        inputs = functional.normalize(features)
+        centre = inputs.mean(0)
+        # Unit spread makes one grid of penalties suit every backbone.
+        spread = (inputs - centre).square().sum(1).mean().sqrt().clamp_min(1e-6)
+        inputs = (inputs - centre) / spread
+        penalty, sharpness = _tune(inputs, labels, class_count)
+        solution = _regress(inputs, labels, penalty, _zeros(inputs, class_count)) * sharpness
+        weight = solution[:-1].T / spread
+        self.linear.weight.copy_(weight)
+        self.linear.bias.copy_(solution[-1] - weight @ centre)
+        return self
+
+
+def _tune(inputs: Tensor, labels: Tensor, class_count: int) -> tuple[float, float]:
+    """Return the penalty and inverse temperature with the lowest held-out cross-entropy."""
+    sample = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    sample = sample[:MOST_TUNING_PHOTOS].to(labels.device)
+    sample = sample[labels[sample].argsort(stable=True)]
+    inputs, labels = inputs[sample], labels[sample]
+    fold_of = torch.arange(len(labels), device=labels.device) % FOLDS
+    logits = inputs.new_empty(len(PENALTIES), len(labels), class_count)
+    for fold in range(FOLDS):
+        held = fold_of == fold
+        solution = _zeros(inputs, class_count)
+        for index, penalty in enumerate(PENALTIES):
+            solution = _regress(inputs[~held], labels[~held], penalty, solution)
+            logits[index, held] = _logits(inputs[held], solution)
+    # A class with one photo is unknown to the fold that is tested on it.
+    known = labels.bincount()[labels] > 1
+    fits = [_best_sharpness(candidate[known], labels[known]) for candidate in logits]
+    best = min(range(len(PENALTIES)), key=lambda index: fits[index][0])
+    return PENALTIES[best], fits[best][1]
+
+
+def _best_sharpness(logits: Tensor, labels: Tensor) -> tuple[float, float]:
+    # Platt's smoothing: n photos with no error justify odds of about n to 1, not certainty.
+    smoothing = 1 / (len(labels) + 2)
+
+    def loss(sharpness: float) -> float:
+        return float(
+            functional.cross_entropy(logits * sharpness, labels, label_smoothing=smoothing)
+        )
+
+    result = minimize_scalar(loss, bounds=(0.05, 20), method="bounded")
+    return float(result.fun), float(result.x)
+
+
+@torch.enable_grad()
+def _regress(inputs: Tensor, labels: Tensor, penalty: float, start: Tensor) -> Tensor:
+    solution = start.clone().requires_grad_()
+    optimiser = torch.optim.LBFGS(
+        [solution], max_iter=STEPS, history_size=10, line_search_fn="strong_wolfe"
+    )
+
+    def objective() -> Tensor:
+        optimiser.zero_grad()
+        loss = functional.cross_entropy(_logits(inputs, solution), labels)
+        loss = loss + penalty * solution[:-1].square().sum() / (2 * len(labels))
+        loss.backward()
+        return loss.detach()
+
+    optimiser.step(objective)
+    return solution.detach()
+
+
+def _zeros(inputs: Tensor, class_count: int) -> Tensor:
+    """A solution is the weights [D, K] with the bias as one more row."""
+    return inputs.new_zeros(inputs.shape[1] + 1, class_count)
+
+
+def _logits(inputs: Tensor, solution: Tensor) -> Tensor:
+    return inputs @ solution[:-1] + solution[-1]
