@@ -1,6 +1,8 @@
 """The whole job, on a guard whose score is an image's brightness, so every figure is known."""
 
+import io
 import json
+import re
 import shutil
 import tracemalloc
 
@@ -9,6 +11,7 @@ import pytest
 import torch
 import typer
 from PIL import Image
+from rich.console import Console
 from typer.testing import CliRunner
 
 from oodguard.bundle import WEIGHTS
@@ -20,6 +23,7 @@ from oodguard_training.evaluate import Effort, evaluate
 from oodguard_training.evaluation import victim
 from oodguard_training.evaluation.results import Condition
 from oodguard_training.evaluation.sets import name_folders
+from oodguard_training.evaluation.tables import print_evaluation
 from oodguard_training.publish import publish
 
 SIDE = 32
@@ -244,6 +248,16 @@ def test_bad_options_are_refused(root, monkeypatch, arguments, cause):
     monkeypatch.chdir(root)
     with pytest.raises(UsageError, match=cause):
         run_command("bundle", "--id", "id", "--ood", "near", *arguments)
+
+
+def test_a_narrow_terminal_shows_the_same_intervals_unbroken(everything):
+    def intervals(width):
+        console = Console(file=io.StringIO(), width=width)
+        print_evaluation(everything, console)
+        return sorted(re.findall(r"\([\d.]+-[\d.]+\)", console.file.getvalue()))
+
+    assert len(intervals(200)) == 2 * 5 + 4 * len(everything.ood)
+    assert intervals(80) == intervals(200)
 
 
 def test_sets_get_short_distinct_names(tmp_path):

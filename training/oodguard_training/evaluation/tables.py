@@ -1,7 +1,8 @@
 """The figures as tables of plain text, which the terminal and the report both show."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from textwrap import fill
 
 from rich import box
 from rich.console import Console
@@ -13,6 +14,7 @@ from oodguard_training.evaluation.results import CONVENTION, Evaluation, Row
 from oodguard_training.metrics import Estimate
 
 AT_5, AT_GAMMA = "at 5% ID rejected", "at γ"
+NARROW_CELL = 11
 
 
 @dataclass(frozen=True)
@@ -68,25 +70,36 @@ def footnotes(evaluation: Evaluation) -> list[str]:
 
 
 def print_evaluation(evaluation: Evaluation, console: Console) -> None:
-    # Text, not str: names of folders and classes must never be read as Rich markup.
     for table in main_tables(evaluation):
-        shown = RichTable(
-            title=Text(table.title),
-            title_justify="left",
-            box=box.SIMPLE_HEAD,
-            pad_edge=False,
-            collapse_padding=True,
-        )
-        for index, heading in enumerate(table.header):
-            is_text = index < table.text_columns
-            shown.add_column(Text(heading), justify="left" if is_text else "right", overflow="fold")
-        for row in table.rows:
-            shown.add_row(*map(Text, row))
-        console.print(shown)
+        shown = _for_terminal(table, narrow=False)
+        unbounded = console.options.update_width(10 * console.width)
+        if console.measure(shown, options=unbounded).maximum > console.width:
+            shown = _for_terminal(table, narrow=True)
+        console.print(Text(table.title, style="bold"), shown, "")
     for line in footnotes(evaluation):
         console.print(Text(line, style="dim"))
     for note in evaluation.notes:
         console.print(Text(note, style="yellow"))
+
+
+def _for_terminal(table: Table, *, narrow: bool) -> RichTable:
+    """A narrow table breaks lines between words, where Rich would break them inside numbers."""
+
+    def text(cell: str) -> Text:
+        # Text, not str: names of folders and classes must never be read as Rich markup.
+        return Text(
+            fill(cell, NARROW_CELL, break_long_words=False, break_on_hyphens=False)
+            if narrow
+            else cell
+        )
+
+    shown = RichTable(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0 if narrow else 1))
+    for index, heading in enumerate(table.header):
+        is_text = index < table.text_columns
+        shown.add_column(text(heading), justify="left" if is_text else "right", overflow="fold")
+    for row in table.rows:
+        shown.add_row(*map(text, row))
+    return shown
 
 
 def _overview(evaluation: Evaluation) -> Table:
@@ -141,4 +154,5 @@ def _set_name(row: Row) -> str:
 
 
 def _percent(estimate: Estimate) -> str:
-    return f"{100 * estimate.value:.1f} ({100 * estimate.low:.1f}-{100 * estimate.high:.1f})"
+    value, low, high = (f"{100 * x:.1f}".replace("100.0", "100") for x in astuple(estimate))
+    return f"{value} ({low}-{high})"

@@ -46,7 +46,7 @@ def doubts_about(victim: Victim, guard: Guard, inside: ScoredSet) -> list[str]:
     if victim.differentiable is None:
         return [
             "This bundle has no torch weights, so strong is its gradient-free attack alone. "
-            "An attacker with gradients would probably get far more images misjudged."
+            "Low figures are no evidence of robustness: attacks with gradients are far stronger."
         ]
     pixels = inside.pixels(range(min(victim.batch_size, len(inside.paths))))
     images = to_images(torch.from_numpy(pixels)).to(victim.device)
