@@ -1,5 +1,6 @@
 """The parts of the training loop, each alone."""
 
+import io
 from dataclasses import replace
 
 import numpy as np
@@ -7,12 +8,20 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
+from sklearn.datasets import load_sample_image
 
 from oodguard_training.architectures.guards import build_guard
 from oodguard_training.architectures.network import Network
 from oodguard_training.attacks.randomness import Draw
 from oodguard_training.trainer.adversary import Adversary
-from oodguard_training.trainer.augmentation import augment, augment_outliers, shift, smooth_noise
+from oodguard_training.trainer.augmentation import (
+    augment,
+    augment_outliers,
+    compress_enlarged,
+    shift,
+    smooth_noise,
+)
 from oodguard_training.trainer.feed import Feed, TrainingSet, stream
 from oodguard_training.trainer.mining import informative_slice, mine
 from oodguard_training.trainer.optimizers import orthogonalise, rate_factor
@@ -110,6 +119,18 @@ def test_augmented_images_stay_valid_and_vary_in_sharpness(side, draw):
         sharpness = brightness(result.diff().abs()) / images.diff().abs().mean()
         assert sharpness.min() < 0.6
         assert sharpness.max() > 1.1
+
+
+def test_inliers_get_the_traces_that_a_jpeg_thumbnail_leaves(draw):
+    photo = Image.fromarray(load_sample_image("flower.jpg"))
+    thumbnail = io.BytesIO()
+    photo.resize((64, 64)).save(thumbnail, "JPEG", quality=75)
+    clean, marked = (
+        torch.tensor(np.array(image.resize((32, 32)))).permute(2, 0, 1)[None] / 255
+        for image in (photo, Image.open(thumbnail))
+    )
+    imitated = compress_enlarged(clean, draw)
+    assert np.corrcoef((marked - clean).flatten(), (imitated - clean).flatten())[0, 1] > 0.6
 
 
 def test_the_papers_recipe_is_the_published_one():

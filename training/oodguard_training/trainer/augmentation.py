@@ -10,24 +10,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from oodguard_training.attacks.corruptions import corrupt, random_corruptions
+from oodguard_training.attacks.corruptions import jpeg, random_corruptions
 from oodguard_training.attacks.corruptions.filters import grey, scale_of, smooth, span_unit_range
 from oodguard_training.attacks.randomness import Draw
 from oodguard_training.trainer.recipe import Recipe
 
 SHIFT = 1 / 8  # Of the side: four pixels of 32.
 LOG_ZOOM = 0.22
+JPEG_QUALITIES = (50, 85)
 
 
 def augment(images: Tensor, recipe: Recipe, draw: Draw) -> Tensor:
     """What both inliers and outliers go through."""
+    if recipe.augmentation == "varied":
+        images = _sometimes(0.6, lambda chosen: compress_enlarged(chosen, draw), images, draw)
     if recipe.mirror:
         images = _sometimes(0.5, lambda chosen: chosen.flip(3), images, draw)
     if recipe.augmentation == "crop":
         return shift(images, draw, padding="constant")
     images = _sometimes(0.4, lambda chosen: _resample(chosen, draw), images, draw)
     images = shift(images, draw, padding="reflect")
-    images = _sometimes(0.6, lambda chosen: _refocus(chosen, draw), images, draw)
+    images = _sometimes(0.8, lambda chosen: _refocus(chosen, draw), images, draw)
     images = _sometimes(0.5, lambda chosen: _relight(chosen, draw), images, draw)
     return _sometimes(0.1, lambda chosen: _compress(chosen, draw), images, draw)
 
@@ -83,7 +86,7 @@ def _resample(images: Tensor, draw: Draw) -> Tensor:
 
 def _refocus(images: Tensor, draw: Draw) -> Tensor:
     """Anything from a blur to an unsharp mask."""
-    return images + draw.uniform((len(images), 1, 1, 1), -0.7, 0.9) * (images - smooth(images, 0.8))
+    return images + draw.uniform((len(images), 1, 1, 1), -1.4, 2.0) * (images - smooth(images, 0.5))
 
 
 def _relight(images: Tensor, draw: Draw) -> Tensor:
@@ -93,7 +96,16 @@ def _relight(images: Tensor, draw: Draw) -> Tensor:
 
 
 def _compress(images: Tensor, draw: Draw) -> Tensor:
-    return corrupt(images, "jpeg_compression", 1, draw.generator)
+    return jpeg.compress(images, draw, int(draw.integers((), *JPEG_QUALITIES)))
+
+
+def compress_enlarged(images: Tensor, draw: Draw) -> Tensor:
+    """Add the traces of having been a JPEG of twice the size, as pools of thumbnails have been.
+
+    The eye misses them, but a network that sees them only on outliers learns little else.
+    """
+    enlarged = functional.interpolate(images, scale_factor=2, mode="bilinear")
+    return images + functional.avg_pool2d(_compress(enlarged, draw) - enlarged, 2)
 
 
 def _tile(images: Tensor) -> Tensor:
