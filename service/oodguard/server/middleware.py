@@ -35,9 +35,7 @@ async def error_response(request: Request, error: Exception) -> Response:
         if not isinstance(error, OodguardError):
             fields = {"request_id": request.state.request_id}
             logger.error("unexpected error", exc_info=error, extra={"fields": fields})
-            error = OodguardError(
-                "The server failed; its log has the cause under this request's id."
-            )
+            error = OodguardError("The server failed; its log has the cause, by request id.")
         status, code, message = error.status, error.code, str(error)
         headers = HEADERS_BY_STATUS.get(status)
     request.state.error_code = code

@@ -1,0 +1,104 @@
+import itertools
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+from oodguard import Guard, engine
+from oodguard.errors import DeviceError, ImageError, ScoreError
+from oodguard.machine import usable_cores
+from tests.support.pictures import flat
+from tests.support.processes import wait_until
+
+
+@pytest.fixture
+def guard(toy_bundle):
+    return Guard.load(toy_bundle, "cpu")
+
+
+def test_a_verdict_follows_from_the_graph_and_the_scores(guard):
+    verdict = guard.predict(np.full((16, 16, 3), (100, 120, 110), np.uint8))
+    assert [each.label for each in verdict.predictions] == ["green", "blue", "red"]
+    assert [each.probability for each in verdict.predictions] == pytest.approx(
+        softmax([12, 11, 10])
+    )
+    assert (verdict.label, verdict.confidence) == ("green", verdict.predictions[0].probability)
+    assert (verdict.ood_score, verdict.p_value, verdict.rejected) == (110, 91 / 200, False)
+    assert (verdict.model, verdict.revision) == ("toy", 1)
+
+
+def test_a_tie_with_the_kth_score_is_accepted(guard):
+    assert not guard.predict(flat(190)).rejected
+    assert guard.predict(flat(191)).rejected
+
+
+def test_a_score_that_is_not_finite_is_an_error(guard):
+    with pytest.raises(ScoreError):
+        guard.predict(flat(0))
+
+
+def test_bad_images_keep_their_place_and_fail_no_other(guard):
+    outcomes = list(guard.predict_many([flat(5), b"junk", flat(0), flat(7)] * 20))
+    assert [verdict.ood_score for verdict in outcomes[0::4] + outcomes[3::4]] == [5] * 20 + [7] * 20
+    assert all(isinstance(outcome, ImageError) for outcome in outcomes[1::4])
+    assert all(isinstance(outcome, ScoreError) for outcome in outcomes[2::4])
+
+
+def test_an_endless_stream_is_read_lazily(guard):
+    levels = itertools.cycle(range(1, 256))
+    verdicts = itertools.islice(guard.predict_many(map(flat, levels)), 3)
+    assert [verdict.ood_score for verdict in verdicts] == [1, 2, 3]
+
+
+def test_images_that_queue_up_are_run_as_batches(guard, monkeypatch):
+    run, sizes, busy = guard.engine.run, [], threading.Event()
+
+    def slow_run(pixels):
+        sizes.append(len(pixels))
+        busy.wait()
+        return run(pixels)
+
+    monkeypatch.setattr(guard.engine, "run", slow_run)
+    count = 8 * guard.engine.streams
+    futures = [guard.batcher.submit(flat(1 + index % 255)) for index in range(count)]
+    wait_until(lambda: sum(sizes) + len(guard.batcher._ready) == count)
+    busy.set()
+    assert [future.result().score for future in futures] == [1 + i % 255 for i in range(count)]
+    assert max(sizes) == guard.engine.max_batch
+
+
+def test_cuda_that_only_pretends_to_work_is_noticed(toy_bundle, monkeypatch):
+    start = engine.Engine._start
+
+    def fall_back(self, model, device, streams, providers):
+        start(self, model, device, streams, ["CPUExecutionProvider"])
+
+    monkeypatch.setattr(engine, "_load_cuda_libraries", lambda: None)
+    monkeypatch.setattr(engine.Engine, "_start", fall_back)
+    with pytest.raises(DeviceError, match="CUDA is not usable"):
+        Guard.load(toy_bundle, "cuda")
+    automatic = Guard.load(toy_bundle, "auto").engine
+    assert automatic.device == "cpu"
+    assert "CUDA is not usable" in automatic.device_note
+
+
+def test_a_container_quota_limits_the_cores(tmp_path):
+    limit = tmp_path / "cpu.max"
+    limit.write_text("50000 100000\n")
+    assert usable_cores(limit) == 1
+    limit.write_text("max 100000\n")
+    assert usable_cores(limit) == usable_cores(tmp_path / "absent")
+
+
+def test_serving_imports_no_torch_and_turns_telemetry_off():
+    script = """
+import os, sys
+os.environ.pop("ORT_DISABLE_TELEMETRY", None)
+import oodguard.cli, oodguard.server.run
+oodguard.cli._build_app()
+print(sorted({"torch", "timm", "onnx"} & set(sys.modules)), os.environ["ORT_DISABLE_TELEMETRY"])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[] 1\n"

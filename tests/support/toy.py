@@ -1,0 +1,52 @@
+"""A bundle whose answers can be worked out by hand.
+
+The logits are a tenth of the channel means, and the score is the mean of all pixels. A black
+image scores NaN. The calibration scores are 1 to 199, so γ lies just above 190.
+"""
+
+import numpy as np
+import onnx.parser
+
+from oodguard import bundle
+from oodguard.calibration import Calibration
+from oodguard.images import InputSpec, decode, pixel_digest
+from oodguard.manifest import CalibrationRecord, Manifest
+from tests.support.pictures import scene
+
+SPEC = InputSpec(height=16, width=16)
+CLASSES = ["red", "green", "blue"]
+SCORES = np.arange(1.0, 200.0)
+FITTED_PHOTO = scene(12345)
+GRAPH = """
+<ir_version: 9, opset_import: ["": 17]>
+toy (uint8[N, 16, 16, 3] pixels) => (float[N, 3] logits, float[N] score)
+<float ten = {10.0}> {
+    values = Cast<to = 1>(pixels)
+    channels = ReduceMean<axes = [1, 2], keepdims = 0>(values)
+    logits = Div(channels, ten)
+    mean = ReduceMean<axes = [1], keepdims = 0>(channels)
+    one = Div(mean, mean)
+    score = Mul(mean, one)
+}
+"""
+
+
+def write_toy_bundle(path, classes=CLASSES, scores=SCORES, overwrite=False):
+    fitted = np.array([pixel_digest(decode(FITTED_PHOTO, SPEC))], np.uint64)
+    files = {
+        bundle.MODEL: onnx.parser.parse_model(GRAPH).SerializeToString(),
+        bundle.SCORES: bundle.array_file(scores),
+        bundle.FITTED: bundle.array_file(fitted),
+    }
+    threshold = Calibration.at_rate(scores, 0.05).threshold
+    manifest = Manifest(
+        name=path.name,
+        classes=classes,
+        input=SPEC,
+        method="brightness",
+        calibration=CalibrationRecord(threshold=threshold, reject_rate=0.05, n=len(scores)),
+        score_tolerance=1e-3,
+        checksums={name: bundle.checksum(content) for name, content in files.items()},
+        provenance={},
+    )
+    return bundle.write_bundle(path, manifest, files, overwrite=overwrite).path
