@@ -1,0 +1,44 @@
+PYTHON ?= python3
+EXTRAS ?=
+BUNDLE ?=
+ARGS ?=
+
+BIN := .venv/bin
+export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
+
+comma := ,
+# One stamp for each set of extras, so that `make run` never waits for torch.
+installed = .venv/installed-$(subst $(comma),+,$(or $(1),serve))
+DEVELOPMENT := $(call installed,train$(comma)heic$(comma)dev)
+
+.PHONY: run install test lint load bench
+
+run: install  ## Serve BUNDLE, or the shipped clothing model
+	$(BIN)/oodguard serve $(BUNDLE) $(ARGS)
+
+install: $(call installed,$(EXTRAS))  ## Install into .venv, with EXTRAS=train,cuda,heic
+
+test: $(DEVELOPMENT)  ## REAL_PHOTOS=DIR adds the tests on real photos
+	$(BIN)/pytest $(ARGS)
+
+lint: $(DEVELOPMENT)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+load: $(DEVELOPMENT)  ## A short load test against a server of its own, on loopback
+	$(BIN)/python -m tests.load.run $(ARGS)
+
+bench: $(DEVELOPMENT)  ## ARGS="--photos DIR"; see docs/benchmarks.md
+	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "oodguard needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install -c constraints.txt -e '.$(if $(filter serve,$*),,[$(subst +,$(comma),$*)])'
+	@touch $@
