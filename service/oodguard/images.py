@@ -4,7 +4,7 @@ import hashlib
 import io
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -167,14 +167,14 @@ def _from_bytes(data: bytes) -> Image.Image:
 
 
 @cache
-def _heic_reader() -> type[Any]:
+def _heic_reader() -> Callable[[io.BytesIO], Image.Image]:
     try:
         from pillow_heif import HeifImageFile
     except ImportError as error:
         raise UnsupportedImageError(
             "HEIC images need the extra `heic`: install oodguard[heic], or send a JPEG."
         ) from error
-    reader: type[Any] = HeifImageFile
+    reader: Callable[[io.BytesIO], Image.Image] = HeifImageFile
     return reader
 
 

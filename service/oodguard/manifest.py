@@ -21,6 +21,7 @@ class CalibrationRecord(_Section):
     reject_rate: float
     confidence: float | None = None
     n: PositiveInt
+    class_counts: list[int] | None = Field(None, description="Images predicted as each class.")
 
 
 class Architecture(_Section):

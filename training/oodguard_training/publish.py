@@ -84,6 +84,7 @@ def publish(
             reject_rate=reject_rate,
             confidence=confidence,
             n=len(scores),
+            class_counts=np.bincount(logits.argmax(1), minlength=len(classes)).tolist(),
         ),
         score_tolerance=_score_tolerance(scores),
         checksums={name: checksum(content) for name, content in contents.items()},

@@ -50,7 +50,8 @@ def score_uploads(
         threshold_rank(len(files), rate, confidence)
     except CalibrationError as error:
         problems.append(str(error))
-    scores, first_with = [], {}
+    scores: list[float] = []
+    first_with: dict[int, str] = {}
     futures = guard.batcher.stream(file.content for file in files)
     for file, future in zip(files, futures, strict=True):
         try:
