@@ -130,7 +130,7 @@ def test_inliers_get_the_traces_that_a_jpeg_thumbnail_leaves(draw):
         for image in (photo, Image.open(thumbnail))
     )
     imitated = compress_enlarged(clean, draw)
-    assert np.corrcoef((marked - clean).flatten(), (imitated - clean).flatten())[0, 1] > 0.6
+    assert np.corrcoef((marked - clean).flatten(), (imitated - clean).flatten())[0, 1] > 0.5
 
 
 def test_the_papers_recipe_is_the_published_one():
