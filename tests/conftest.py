@@ -1,3 +1,4 @@
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -7,6 +8,7 @@ from hypothesis import settings
 from playwright.sync_api import sync_playwright
 
 import oodguard_training  # noqa: F401  (turns telemetry off before any test imports a library)
+from tests.support.postgres import Postgres
 from tests.support.processes import Server
 from tests.support.toy import write_toy_bundle
 
@@ -41,15 +43,31 @@ def toy_bundle(tmp_path_factory):
     return write_toy_bundle(tmp_path_factory.mktemp("bundles") / "toy")
 
 
+@pytest.fixture(scope="session")
+def postgres(program):
+    debian = sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin/initdb")), reverse=True)
+    cluster = Postgres(program("initdb", *debian))
+    yield cluster
+    cluster.remove()
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def state(request, tmp_path):
+    """An empty state of each kind."""
+    if request.param == "sqlite":
+        return tmp_path / "state"
+    return request.getfixturevalue("postgres").new_database()
+
+
 @pytest.fixture
 def start_server(toy_bundle, tmp_path):
     """Start servers that share one state folder, and kill them after the test."""
-    servers = []
+    servers, numbers = [], itertools.count()
 
     def start(*arguments, bundle=toy_bundle, state=tmp_path / "state", **variables):
-        log = tmp_path / f"server-{len(servers)}.log"
-        servers.append(Server(bundle, state, log, *arguments, **variables))
-        return servers[-1]
+        log = tmp_path / f"server-{next(numbers)}.log"
+        servers.append(server := Server(bundle, state, log, *arguments, **variables))
+        return server
 
     yield start
     for server in servers:

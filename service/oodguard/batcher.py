@@ -26,6 +26,12 @@ class Scored:
     pixels: Pixels
     logits: Floats
     score: float
+    embedding: Floats
+
+    @property
+    def predicted(self) -> int:
+        """The index of the likeliest class."""
+        return int(self.logits.argmax())
 
 
 class Observer(Protocol):
@@ -81,7 +87,8 @@ class Batcher:
             return
         started = self._record("batch_wait", jobs[0].ready_at)
         try:
-            logits, scores = self._engine.run(np.stack([job.pixels for job in jobs]))
+            pixels = np.stack([job.pixels for job in jobs])
+            logits, scores, embeddings = self._engine.run_with_embeddings(pixels)
         except Exception as error:
             for job in jobs:
                 job.future.set_exception(error)
@@ -92,7 +99,8 @@ class Batcher:
         finite = np.isfinite(scores) & np.isfinite(logits).all(axis=1)
         for index, job in enumerate(jobs):
             if finite[index]:
-                job.future.set_result(Scored(job.pixels, logits[index], float(scores[index])))
+                scored = Scored(job.pixels, logits[index], float(scores[index]), embeddings[index])
+                job.future.set_result(scored)
             else:
                 job.future.set_exception(ScoreError("The model gave a score that is not finite."))
 

@@ -82,8 +82,16 @@ class Calibration:
         # lie as high as the next score, so its lower end is that score's.
         lower_rank = above if self.by_hand else above + 1
         low = betaincinv(lower_rank, count + 1 - lower_rank, tail) if lower_rank else 0.0
-        high = betaincinv(above + 1, count - above, 1 - tail) if above < count else 1.0
-        return float(low), float(high)
+        return float(low), float(highest_rate(above, count, tail))
+
+
+def highest_rate(hits: ArrayLike, count: int, doubt: float) -> NDArray[np.float64]:
+    """Bound from above a rate seen `hits` times in `count`, wrongly with probability `doubt`."""
+    from scipy.special import betaincinv
+
+    seen = np.asarray(hits)
+    bound = betaincinv(seen + 1, np.maximum(count - seen, 1), 1 - doubt)
+    return np.where(seen < count, bound, 1.0)
 
 
 def _exact(name: str, share: float) -> Fraction:

@@ -46,12 +46,17 @@ class Engine:
 
     def run(self, pixels: Pixels) -> tuple[Floats, Floats]:
         """Map uint8 [N, H, W, 3] to logits [N, K] and scores [N]."""
+        logits, scores, _ = self.run_with_embeddings(pixels)
+        return logits, scores
+
+    def run_with_embeddings(self, pixels: Pixels) -> tuple[Floats, Floats, Floats]:
+        """Also give [N, D] features that tell likeness: the logits, if the graph has no better."""
         outputs = [
-            self._session.run(["logits", "score"], {"pixels": pixels[at : at + self.max_batch]})
+            self._session.run(self._outputs, {"pixels": pixels[at : at + self.max_batch]})
             for at in range(0, len(pixels), self.max_batch)
         ]
-        logits, scores = zip(*outputs, strict=True)
-        return np.concatenate(logits), np.concatenate(scores)
+        logits, scores, *embeddings = map(np.concatenate, zip(*outputs, strict=True))
+        return logits, scores, embeddings[0] if embeddings else logits
 
     def _start_on_cpu(self, model: bytes) -> None:
         try:
@@ -77,6 +82,8 @@ class Engine:
         options.intra_op_num_threads = 1
         options.log_severity_level = 3
         self._session = ort.InferenceSession(model, options, providers, enable_fallback=0)
+        offered = {output.name for output in self._session.get_outputs()}
+        self._outputs = ["logits", "score", *({"embedding"} & offered)]
         self.device, self.streams, self.max_batch = device, streams, MAX_BATCH[device]
         self.class_count: int = self.run(self._blank)[0].shape[1]
 

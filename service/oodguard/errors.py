@@ -45,6 +45,18 @@ class UnauthorizedError(UsageError):
     code = "unauthorized"
 
 
+class NotFoundError(UsageError):
+    status = 404
+    code = "not_found"
+
+
+class ConflictError(UsageError):
+    """The state is not what the request took it to be."""
+
+    status = 409
+    code = "conflict"
+
+
 class SlowUploadError(UsageError):
     status = 408
     code = "upload_timeout"
@@ -96,7 +108,7 @@ class OverloadedError(UnavailableError):
 
 
 class StateError(UnavailableError):
-    """The threshold store cannot be read or written."""
+    """The state store cannot be read or written."""
 
     code = "state_unavailable"
 

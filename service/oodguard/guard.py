@@ -63,6 +63,11 @@ class Guard:
                 f"The manifest of {bundle.path} lists {len(self.manifest.classes)} classes, "
                 f"and its graph gives {self.engine.class_count}."
             )
+        counts = self.manifest.calibration.class_counts
+        if counts and (
+            len(counts) != self.engine.class_count or min(counts) < 0 or not any(counts)
+        ):
+            raise BundleError(f"The class counts in the manifest of {bundle.path} are not valid.")
         self.batcher = Batcher(self.engine, self.manifest.input, observer)
 
     @classmethod

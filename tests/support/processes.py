@@ -2,13 +2,19 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "oodguard"]
 PATIENCE_SECONDS = 120
 
@@ -29,22 +35,66 @@ def oodguard(*arguments, cwd=None, **variables):
     )
 
 
-def wait_until(condition, seconds=PATIENCE_SECONDS):
+def wait_until(condition, seconds=PATIENCE_SECONDS, what="the condition"):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
+        assert time.monotonic() < deadline, f"{what} never held"
         time.sleep(0.02)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def get_json(url, **parameters):
+    """Return None while nothing there answers with a 200."""
+    with suppress(httpx.HTTPError):
+        # Loading the TLS roots would cost more than the request.
+        response = httpx.get(url, params=parameters, trust_env=False, verify=False)
+        return response.raise_for_status().json()
+
+
+@contextmanager
+def background(*command, cwd=None):
+    with subprocess.Popen(command, cwd=cwd) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextmanager
+def repeating(act, threads):
+    """Call `act` again and again during the block. Yield its results; raise its errors."""
+    results, stop = [], threading.Event()
+
+    def repeat():
+        while not stop.wait(0.005):
+            results.append(act())
+
+    with ThreadPoolExecutor(threads) as pool:
+        workers = [pool.submit(repeat) for _ in range(threads)]
+        try:
+            yield results
+        finally:
+            stop.set()
+    for worker in workers:
+        worker.result()
 
 
 class Server:
     """`oodguard serve` on a free loopback port."""
 
-    def __init__(self, bundle, state, log_path, *arguments, **variables):
+    def __init__(self, bundle, state, log_path, *arguments, prefix=(), **variables):
         self.state, self.log_path = state, log_path
+        if "://" in str(state):
+            variables.setdefault("OODGUARD_ADMIN_TOKEN", "shared-token")
+        command = [*prefix, *COMMAND, "serve", str(bundle), "--port=0", f"--state={state}"]
         with log_path.open("w") as log:
             self.process = subprocess.Popen(
-                [*COMMAND, "serve", str(bundle), "--port=0", f"--state={state}", *arguments],
+                [*command, *arguments],
                 stderr=log,
                 env=environment(**variables),
             )
@@ -56,12 +106,19 @@ class Server:
             variables.get("OODGUARD_ADMIN_TOKEN") or (state / "admin-token").read_text().strip()
         )
 
-    def admin(self, route, **options):
+    def as_admin(self, method, path, **options):
         headers = {"Authorization": f"Bearer {self.token}"}
-        return self.http.post(f"/threshold/{route}", headers=headers, **options)
+        return self.http.request(method, path, headers=headers, **options)
+
+    def admin(self, route, **options):
+        return self.as_admin("POST", f"/threshold/{route}", **options)
 
     def predict(self, image):
         return self.http.post("/predict", content=image)
+
+    def predict_all(self, images):
+        for image in images:
+            self.predict(image).raise_for_status()
 
     def logs(self):
         lines = self.log_path.read_text().splitlines(keepends=True)
@@ -81,4 +138,4 @@ class Server:
 
     def _ready_line(self):
         assert self.process.poll() is None, self.log_path.read_text()
-        return next((line for line in self.logs() if line["message"] == "ready"), None)
+        return next((line for line in self.logs() if "url" in line), None)

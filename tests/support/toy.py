@@ -29,12 +29,20 @@ toy (uint8[N, 16, 16, 3] pixels) => (float[N, 3] logits, float[N] score)
     score = Mul(mean, one)
 }
 """
+# The same, but black scores 0, and the means of the rows are an embedding.
+FINITE_GRAPH = (
+    GRAPH.replace("float[N] score", "float[N] score, float[N, 16] embedding")
+    .replace("one = Div(mean, mean)", "embedding = ReduceMean<axes = [2, 3], keepdims = 0>(values)")
+    .replace("Mul(mean, one)", "Identity(mean)")
+)
 
 
-def write_toy_bundle(path, classes=CLASSES, scores=SCORES, overwrite=False):
+def write_toy_bundle(
+    path, classes=CLASSES, scores=SCORES, overwrite=False, graph=GRAPH, class_counts=None
+):
     fitted = np.array([pixel_digest(decode(FITTED_PHOTO, SPEC))], np.uint64)
     files = {
-        bundle.MODEL: onnx.parser.parse_model(GRAPH).SerializeToString(),
+        bundle.MODEL: onnx.parser.parse_model(graph).SerializeToString(),
         bundle.SCORES: bundle.array_file(scores),
         bundle.FITTED: bundle.array_file(fitted),
     }
@@ -44,7 +52,9 @@ def write_toy_bundle(path, classes=CLASSES, scores=SCORES, overwrite=False):
         classes=classes,
         input=SPEC,
         method="brightness",
-        calibration=CalibrationRecord(threshold=threshold, reject_rate=0.05, n=len(scores)),
+        calibration=CalibrationRecord(
+            threshold=threshold, reject_rate=0.05, n=len(scores), class_counts=class_counts
+        ),
         score_tolerance=1e-3,
         checksums={name: bundle.checksum(content) for name, content in files.items()},
         provenance={},

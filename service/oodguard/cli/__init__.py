@@ -10,6 +10,7 @@ import typer
 from oodguard.cli.predict import predict
 from oodguard.cli.recalibrate import recalibrate
 from oodguard.cli.serve import serve
+from oodguard.cli.swap import swap
 from oodguard.errors import OodguardError, UsageError
 from oodguard.text import printable
 
@@ -40,8 +41,12 @@ def main() -> None:
 def _build_app() -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_root)
-    for command in (serve, predict, recalibrate):
+    own = (serve, predict, recalibrate, swap)
+    for command in own:
         app.command()(command)
+    # Serving must not wait for another package's commands, or fail with them.
+    if any(sys.argv[1:2] == [command.__name__] for command in own):
+        return app
     for entry in entry_points(group="oodguard.commands"):
         command = entry.load()
         app.command(entry.name, cls=getattr(command, "command_class", None))(command)

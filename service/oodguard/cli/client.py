@@ -1,4 +1,4 @@
-"""The HTTP client behind `oodguard recalibrate`."""
+"""The HTTP client behind `oodguard recalibrate` and `oodguard swap`."""
 
 import io
 import ipaddress
@@ -56,9 +56,11 @@ class AdminClient:
         files = [("images", upload) for upload in _shrunk_uploads(folder, spec)]
         return self._call("POST", "/threshold/recalibrate", data=fields, files=files)
 
-    def rollback(self, revision: int, *, dry_run: bool) -> dict[str, Any]:
-        body = {"revision": revision, "dry_run": dry_run}
-        return self._call("POST", "/threshold/rollback", json=body)
+    def rollback(self, revision: int, fields: dict[str, Any]) -> dict[str, Any]:
+        return self._call("POST", "/threshold/rollback", json={"revision": revision, **fields})
+
+    def swap(self, name: str | None, *, dry_run: bool) -> dict[str, Any]:
+        return self._call("POST", "/model/swap", json={"bundle": name, "dry_run": dry_run})
 
     def _call(self, method: str, path: str, **options: Any) -> dict[str, Any]:
         try:

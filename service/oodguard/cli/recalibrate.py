@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from oodguard.cli.admin import DryRun, State, Url, connect
 from oodguard.errors import UsageError
 
 
@@ -17,10 +18,7 @@ def recalibrate(
             metavar="[DIR]",
         ),
     ] = None,
-    url: Annotated[
-        str | None,
-        typer.Option(help="The server.", envvar="OODGUARD_URL", show_default="this machine's"),
-    ] = None,
+    url: Url = None,
     reject_rate: Annotated[
         float | None, typer.Option(help="The share of in-distribution photos to reject.")
     ] = None,
@@ -30,28 +28,27 @@ def recalibrate(
     ] = None,
     threshold: Annotated[float | None, typer.Option(help="Set γ by hand.")] = None,
     rollback: Annotated[int | None, typer.Option(help="Return to this revision.")] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show the effect and change nothing.")
-    ] = False,
-    state: Annotated[
-        str | None, typer.Option(help="The server's state folder, which holds its token.")
+    expected_revision: Annotated[
+        int | None, typer.Option(help="Change nothing unless this revision is live.")
     ] = None,
+    dry_run: DryRun = False,
+    state: State = None,
 ) -> None:
     """Change a running server's γ. The token is OODGUARD_ADMIN_TOKEN, or the generated one."""
-    from oodguard.cli.client import AdminClient
-    from oodguard.server.settings import load_settings
-
     asked = {"reject_rate": reject_rate, "confidence": confidence, "threshold": threshold}
     fields = {name: value for name, value in asked.items() if value is not None}
     if rollback is not None and (fields or folder):
         raise UsageError("--rollback restores a whole revision, and takes no rate, γ or photos.")
     if rollback is None and not fields and folder is None:
         raise UsageError("Give --reject-rate, --threshold, --rollback or a folder of photos.")
-    client = AdminClient(url, load_settings(**({"state": state} if state else {})))
+    client = connect(url, state)
+    fields["dry_run"] = dry_run
+    if expected_revision is not None:
+        fields["expected_revision"] = expected_revision
     if rollback is not None:
-        answer = client.rollback(rollback, dry_run=dry_run)
+        answer = client.rollback(rollback, fields)
     else:
-        answer = client.recalibrate({**fields, "dry_run": dry_run}, folder)
+        answer = client.recalibrate(fields, folder)
 
     low, high = answer["reject_rate_interval"]
     print("Dry run: nothing was changed." if dry_run else f"Revision {answer['revision']} is live.")

@@ -28,9 +28,29 @@ def serve(
     state: Annotated[
         str | None,
         typer.Option(
-            help="The folder that keeps γ's history and the generated token.",
+            help="A folder for γ's history and the generated token, or a postgresql:// URL.",
             show_default="~/.local/state/oodguard",
         ),
+    ] = None,
+    models: Annotated[
+        str | None,
+        typer.Option(help="The only folder from which a swap may load.", show_default="models"),
+    ] = None,
+    review: Annotated[
+        bool | None, typer.Option(help="Keep rejected images and a random sample, for review.")
+    ] = None,
+    review_size: Annotated[
+        int | None, typer.Option(help="The most rejects kept, and the most sampled images.")
+    ] = None,
+    review_days: Annotated[float | None, typer.Option(help="How long an image is kept.")] = None,
+    review_sample_rate: Annotated[
+        float | None, typer.Option(help="The share of all images drawn for the sample.")
+    ] = None,
+    idle_seconds: Annotated[
+        int | None, typer.Option(help="How long a silent client keeps its connection.")
+    ] = None,
+    linger_seconds: Annotated[
+        int | None, typer.Option(help="How long to go on serving, not ready, after SIGTERM.")
     ] = None,
     max_queue: Annotated[
         int | None, typer.Option(help="Images that may wait or be at work before a 503.")

@@ -10,7 +10,15 @@ from starlette.staticfiles import StaticFiles
 
 from oodguard.errors import OodguardError
 from oodguard.server.middleware import ObserveRequests, error_response
-from oodguard.server.routes import predict, status, threshold
+from oodguard.server.routes import (
+    inference_protocol,
+    models,
+    predict,
+    review,
+    status,
+    threshold,
+    traffic,
+)
 from oodguard.server.service import Service
 
 
@@ -28,7 +36,8 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(ObserveRequests, metrics=service.metrics)
     for kind in (OodguardError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, error_response)
-    for router in (predict.router, threshold.router, threshold.admin_router, status.router):
-        app.include_router(router)
+    for routes in (predict, inference_protocol, threshold, traffic, models, review, status):
+        app.include_router(routes.router)
+    app.include_router(threshold.admin_router)
     app.mount("/static", StaticFiles(directory=status.STATIC))
     return app

@@ -1,11 +1,19 @@
 """What the server tells Prometheus."""
 
-from collections import deque
 from collections.abc import Callable
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Info,
+    ProcessCollector,
+    generate_latest,
+)
 
-from oodguard.guard import Verdict
+from oodguard.errors import OverloadedError, ScoreError, ServerError
+from oodguard.guard import Guard, Verdict
 
 SECONDS = (
     *(0.00025, 0.0005, 0.001, 0.0015, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03),
@@ -13,7 +21,6 @@ SECONDS = (
 )
 P_VALUES = (0.001, 0.01, 0.025, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1)
 BATCH_SIZES = (1, 2, 4, 8, 16, 32)
-RECENT_VERDICTS = 1000
 
 
 class Metrics:
@@ -22,7 +29,7 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self.model = Info("oodguard_model", "The bundle and device in use.", registry=self.registry)
+        self._model = Info("oodguard_model", "The bundle and its device.", registry=self.registry)
         self._predictions = self._counter("predictions", "Images judged.", "verdict")
         self._requests = self._counter("requests", "HTTP requests.", "route", "status")
         self._errors = self._counter("errors", "Failed requests and batch items.", "code")
@@ -32,17 +39,29 @@ class Metrics:
         self._stages = self._histogram("stage_duration_seconds", "Time by stage.", SECONDS, "stage")
         self._batches = self._histogram("batch_size", "Images in a run of the graph.", BATCH_SIZES)
         self._p_values = self._histogram("p_value", "Uniform on in-distribution images.", P_VALUES)
-        self._recent: deque[bool] = deque(maxlen=RECENT_VERDICTS)
-        self.gauge(
-            "recent_ood_rate",
-            f"The share rejected of the last {RECENT_VERDICTS} images.",
-            lambda: sum(self._recent) / max(len(self._recent), 1),
-        )
+        self._gauges: dict[str, Gauge] = {}
         for verdict in ("accepted", "rejected"):
             self._predictions.labels(verdict)
+        # A counter that first appears above zero hides its first rise from the alert rules.
+        for fault in (ServerError, ScoreError, OverloadedError):
+            self._errors.labels(fault.code)
 
-    def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
-        Gauge(f"oodguard_{name}", meaning, registry=self.registry).set_function(read)
+    def gauge(self, name: str, meaning: str, read: Callable[[], float], **labels: str) -> None:
+        if name not in self._gauges:
+            self._gauges[name] = Gauge(f"oodguard_{name}", meaning, labels, registry=self.registry)
+        gauge = self._gauges[name]
+        (gauge.labels(**labels) if labels else gauge).set_function(read)
+
+    def exposition(self, guard: Guard) -> bytes:
+        self._model.info(
+            {
+                "model": guard.manifest.name,
+                "method": guard.manifest.method,
+                "digest": guard.bundle.digest,
+                "device": guard.engine.device,
+            }
+        )
+        return generate_latest(self.registry)
 
     def stage(self, name: str, seconds: float) -> None:
         self._stages.labels(name).observe(seconds)
@@ -53,7 +72,6 @@ class Metrics:
     def verdict(self, verdict: Verdict) -> None:
         self._predictions.labels("rejected" if verdict.rejected else "accepted").inc()
         self._p_values.observe(verdict.p_value)
-        self._recent.append(verdict.rejected)
 
     def error(self, code: str) -> None:
         self._errors.labels(code).inc()

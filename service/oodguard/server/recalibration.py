@@ -2,55 +2,83 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from oodguard.calibration import Calibration, threshold_rank
 from oodguard.errors import CalibrationError, ImageError, InvalidValueError, listing
 from oodguard.guard import Guard
 from oodguard.images import pixel_digest
-from oodguard.server.schemas import RecalibrateRequest
-from oodguard.server.thresholds import Change, LiveThreshold
+from oodguard.server.deployment import Served
+from oodguard.server.schemas import RateRequest, RecalibrateRequest
+from oodguard.server.store import Revision
+from oodguard.server.thresholds import Change
 from oodguard.server.uploads import NamedFile
 
 MAX_CALIBRATION_UPLOADS = 10_000
 
+# An in-distribution image's score, and the index of the class predicted for it.
+Judged = tuple[float, int]
 
-def recalibrate(
-    guard: Guard, live: LiveThreshold, asked: RecalibrateRequest, files: Sequence[NamedFile]
-) -> Change:
-    rate, confidence, threshold = asked.reject_rate, asked.confidence, asked.threshold
+
+def recalibrate(served: Served, asked: RecalibrateRequest, files: Sequence[NamedFile]) -> Change:
+    threshold, names_a_rate = asked.threshold, (asked.reject_rate, asked.confidence) != (None, None)
     if threshold is not None:
-        if files or rate is not None or confidence is not None:
+        if files or names_a_rate:
             raise InvalidValueError("`threshold` goes alone: with no rate, confidence or images.")
-        return live.change(
-            lambda old: Calibration.at_threshold(old.scores, threshold),
+        return served.threshold.change(
+            lambda old: (
+                Calibration.at_threshold(old.calibration.scores, threshold),
+                old.class_counts,
+            ),
             "by hand",
-            dry_run=asked.dry_run,
+            asked,
         )
-    if not files and rate is None and confidence is None:
-        raise InvalidValueError("Give `reject_rate`, `threshold` or multipart `images`.")
-    if rate is None:  # keep the promise that stands
-        standing = live.current.calibration
-        rate = standing.reject_rate
-        confidence = standing.confidence if confidence is None else confidence
-    scores = None
     if files:
-        scores = score_uploads(guard, files, rate, confidence)
-    return live.change(
-        lambda old: Calibration.at_rate(scores or old.scores, rate, confidence),
-        "images" if files else "reject rate",
-        dry_run=asked.dry_run,
+        judged = score_uploads(served.guard, files, *_promise(asked, served.revision))
+        return recalibrate_on(served, asked, judged, "images")
+    if not names_a_rate:
+        raise InvalidValueError("Give `reject_rate`, `threshold` or multipart `images`.")
+    return served.threshold.change(
+        lambda old: (
+            Calibration.at_rate(old.calibration.scores, *_promise(asked, old)),
+            old.class_counts,
+        ),
+        "reject rate",
+        asked,
     )
+
+
+def recalibrate_on(
+    served: Served, asked: RateRequest, judged: Sequence[Judged], source: str
+) -> Change:
+    """Replace the calibration images with these."""
+    scores = [score for score, _ in judged]
+    predicted = np.array([index for _, index in judged], np.intp)
+    counts = np.bincount(predicted, minlength=len(served.guard.manifest.classes)).tolist()
+    return served.threshold.change(
+        lambda old: (Calibration.at_rate(scores, *_promise(asked, old)), counts), source, asked
+    )
+
+
+def _promise(asked: RateRequest, old: Revision) -> tuple[float, float | None]:
+    """Return the rate and confidence asked for. With no rate, the promise that stands holds."""
+    if asked.reject_rate is not None:
+        return asked.reject_rate, asked.confidence
+    standing = old.calibration
+    confidence = standing.confidence if asked.confidence is None else asked.confidence
+    return standing.reject_rate, confidence
 
 
 def score_uploads(
     guard: Guard, files: Sequence[NamedFile], rate: float, confidence: float | None
-) -> list[float]:
+) -> list[Judged]:
     """Score the files, or refuse them all, naming each one that would bend the guarantee."""
     problems: list[str] = []
     try:
         threshold_rank(len(files), rate, confidence)
     except CalibrationError as error:
         problems.append(str(error))
-    scores: list[float] = []
+    judged: list[Judged] = []
     first_with: dict[int, str] = {}
     futures = guard.batcher.stream(file.content for file in files)
     for file, future in zip(files, futures, strict=True):
@@ -66,7 +94,7 @@ def score_uploads(
             problems.append(f"{file.name}: It repeats {first_with[digest]}.")
         else:
             first_with[digest] = file.name
-            scores.append(scored.score)
+            judged.append((scored.score, scored.predicted))
     if problems:
         raise CalibrationError(f"Nothing was changed. {listing(problems, len(problems))}")
-    return scores
+    return judged

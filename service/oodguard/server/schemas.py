@@ -1,7 +1,7 @@
 """The JSON that the routes take and give, and how the OpenAPI document describes it."""
 
 from datetime import datetime
-from typing import Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -14,6 +14,10 @@ Schema = TypeVar("Schema", bound=BaseModel)
 
 FILE = {"type": "string", "format": "binary"}
 FILES = {"type": "array", "items": FILE}
+MAY_NEED_KEY: dict[str, Any] = {"security": [{}, {"HTTPBearer": []}]}
+HISTOGRAM_BINS = 40
+
+RevisionNumber = Annotated[int, Field(ge=1, lt=2**31)]
 
 
 class Problem(BaseModel):
@@ -74,23 +78,31 @@ class ModelInfo(Manifest):
     device: str
     device_note: str | None = Field(description="Why `auto` did not get CUDA.")
     limits: dict[str, int]
+    review: bool = Field(description="Whether images are kept for review.")
 
 
-class ChangeRequest(BaseModel):
+class AdminRequest(BaseModel):
     # A misspelt `dry_run` must not change γ.
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     dry_run: bool = Field(False, description="Show the effect and change nothing.")
 
 
-class RecalibrateRequest(ChangeRequest):
+class ChangeRequest(AdminRequest):
+    expected_revision: RevisionNumber | None = Field(None, description="409 unless it is live.")
+
+
+class RateRequest(ChangeRequest):
     reject_rate: float | None = Field(None, examples=[0.01])
     confidence: float | None = Field(None, description="Keep under the rate with this probability.")
+
+
+class RecalibrateRequest(RateRequest):
     threshold: float | None = Field(None, description="γ by hand, in place of a rate.")
 
 
 class RollbackRequest(ChangeRequest):
-    revision: int = Field(ge=1, lt=2**31)
+    revision: RevisionNumber
 
 
 def validated(schema: type[Schema], values: dict[str, Any], *, strict: bool) -> Schema:
@@ -106,6 +118,23 @@ def takes(schemas_by_media_type: dict[str, Any]) -> dict[str, Any]:
     """Describe a body that the route reads for itself."""
     content = {media: {"schema": schema} for media, schema in schemas_by_media_type.items()}
     return {"requestBody": {"required": True, "content": content}}
+
+
+def takes_json(model: type[BaseModel]) -> dict[str, Any]:
+    schema = model.model_json_schema()
+    parts = schema.pop("$defs", {})
+
+    def inlined(node: Any) -> Any:
+        # A reference to `#/$defs` would lead nowhere from inside the OpenAPI document.
+        if isinstance(node, list):
+            return [inlined(each) for each in node]
+        if not isinstance(node, dict):
+            return node
+        if "$ref" in node:
+            return inlined(parts[node["$ref"].rpartition("/")[2]])
+        return {key: inlined(value) for key, value in node.items()}
+
+    return takes({"application/json": inlined(schema)})
 
 
 def with_fields(required: str, **properties: object) -> dict[str, Any]:

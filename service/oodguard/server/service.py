@@ -1,80 +1,136 @@
-"""What the routes share: the guard, its live γ, the budgets and the metrics."""
+"""What the routes share: the model in service, the state, the budgets and the metrics."""
 
 import asyncio
-import secrets
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from functools import partial
 
 from starlette.requests import Request
 
-from oodguard.bundle import Bundle
-from oodguard.errors import ImageError, OodguardError, ScoreError, UnauthorizedError
-from oodguard.guard import Guard, Verdict
+from oodguard.errors import ImageError, OodguardError, ScoreError, StateError
+from oodguard.guard import Verdict
+from oodguard.server.access import Access
 from oodguard.server.budget import Budget
+from oodguard.server.chores import Chore
+from oodguard.server.database import Database
+from oodguard.server.deployment import Deployment, Served
 from oodguard.server.metrics import Metrics
+from oodguard.server.review.collector import Collector
+from oodguard.server.review.store import ReviewStore
 from oodguard.server.settings import Settings
-from oodguard.server.store import ThresholdStore
-from oodguard.server.thresholds import LiveThreshold
-from oodguard.server.token import ensure_token
+from oodguard.server.traffic import RECENT_IMAGES, SIGNALS
+from oodguard.server.uploads import MAX_REQUEST_BYTES, Body, NamedFile, read_body
+
+POLL_SECONDS = 0.4
 
 
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.metrics = Metrics()
-        self.guard = Guard(Bundle.open(settings.bundle), settings.device, self.metrics)
-        self.threshold = LiveThreshold(ThresholdStore(settings.state_folder), self.guard.bundle)
-        configured = settings.admin_token
-        token = configured.get_secret_value() if configured else ensure_token(settings.state_folder)
-        self._token = token.encode()
+        self.database = Database(settings.state_place)
+        self.access = Access(settings)
+        self.deployment = deployment = Deployment(settings, self.database, self.metrics)
+        self.kept = ReviewStore(self.database, settings.review_size)
+        self._collector = Collector(self.kept, settings) if settings.review else None
         self.queue = Budget(settings.max_queue, "The queue of images is full; retry shortly.")
         self.uploads = Budget(
             settings.upload_budget_mb * 1_000_000, "Too many uploads are waiting; retry shortly."
         )
         self.max_batch = min(settings.max_batch, settings.max_queue)
+        self.stopping = False
+        self._reading = Chore("reading γ", POLL_SECONDS, self._read_threshold)
+        self.chores = [
+            self._reading,
+            Chore("following swaps", POLL_SECONDS, deployment.follow),
+            Chore("watching for drift", POLL_SECONDS, self._watch_drift),
+            # Even without --review: images kept by an earlier run must still expire.
+            Chore("deleting expired images", 10, self.kept.expire),
+        ]
+        if self._collector:
+            self.chores.append(Chore("keeping images for review", 1, self._collector.write))
         self._publish_gauges()
 
-    async def judge(self, images: Sequence[bytes], top_k: int) -> list[Verdict | OodguardError]:
-        """Judge images at one revision of γ. A bad image gives its error in its place."""
+    @property
+    def served(self) -> Served:
+        self.check_ready()
+        return self.deployment.current
+
+    def check_ready(self) -> None:
+        if not self.deployment.ready:
+            raise StateError(
+                "This replica has not yet read γ from its state store; its log has the cause."
+            )
+
+    def admit(self, request: Request) -> None:
+        """Refuse a request for predictions before paying for its upload."""
+        self.access.check_key(request.headers)
+        self.queue.check(1)
+
+    def body(
+        self, request: Request, *, max_bytes: int = MAX_REQUEST_BYTES, max_files: int = 0
+    ) -> AbstractAsyncContextManager[Body]:
+        patience = self.settings.idle_seconds
+        return read_body(request, self.uploads, max_bytes, max_files, patience)
+
+    async def judge(self, files: Sequence[NamedFile], top_k: int) -> list[Verdict | OodguardError]:
+        """Judge images with one model at one γ. A bad image gives its error in its place."""
+        served = self.served
+        guard = served.guard
         with self.queue.account() as take:
-            take(len(images))
-            futures = [asyncio.wrap_future(self.guard.batcher.submit(image)) for image in images]
+            take(len(files))
+            futures = [asyncio.wrap_future(guard.batcher.submit(file.content)) for file in files]
             results = await asyncio.gather(*futures, return_exceptions=True)
-        revision = self.threshold.current
+        revision = served.revision
         outcomes: list[Verdict | OodguardError] = []
-        for result in results:
+        for file, result in zip(files, results, strict=True):
             if isinstance(result, ImageError | ScoreError):
                 outcomes.append(result)
             elif isinstance(result, BaseException):
                 raise result
             else:
-                verdict = self.guard.judge(result, revision.calibration, revision.number, top_k)
+                verdict = guard.judge(result, revision.calibration, revision.number, top_k)
                 self.metrics.verdict(verdict)
+                served.traffic.add(result.score, result.predicted, verdict.rejected)
+                if self._collector:
+                    self._collector.offer(guard.bundle.digest, file.name, result, verdict.rejected)
                 outcomes.append(verdict)
         return outcomes
 
-    def check_token(self, given: str | None) -> None:
-        if given is None:
-            raise UnauthorizedError("This route needs the header `Authorization: Bearer <token>`.")
-        if not secrets.compare_digest(given.encode(), self._token):
-            raise UnauthorizedError("The admin token is wrong.")
+    def _read_threshold(self) -> None:
+        self.deployment.current.threshold.refresh()
+
+    def _watch_drift(self) -> None:
+        served = self.deployment.current
+        served.traffic.watch(served.revision)
+
+    def _drift(self, signal: str, reading: str) -> float:
+        return float(getattr(self.deployment.current.traffic.alarms.get(signal), reading, 0))
 
     def _publish_gauges(self) -> None:
-        guard, gauge, live = self.guard, self.metrics.gauge, self.threshold
-        self.metrics.model.info(
-            {
-                "model": guard.manifest.name,
-                "method": guard.manifest.method,
-                "digest": guard.bundle.digest,
-                "device": guard.engine.device,
-            }
-        )
-        gauge("threshold", "The live γ.", lambda: live.current.calibration.threshold)
-        gauge("threshold_revision", "The revision of γ.", lambda: live.current.number)
+        gauge, live = self.metrics.gauge, self.deployment
+        gauge("threshold", "The live γ.", lambda: live.current.revision.calibration.threshold)
+        gauge("threshold_revision", "The revision of γ.", lambda: live.current.revision.number)
         gauge(
             "target_reject_rate",
             "The share of in-distribution images that γ is meant to reject.",
-            lambda: live.current.calibration.reject_rate,
+            lambda: live.current.revision.calibration.reject_rate,
         )
+        gauge(
+            "recent_ood_rate",
+            f"The share rejected of the last {RECENT_IMAGES} images.",
+            lambda: live.current.traffic.ood_rate(),
+        )
+        gauge(
+            "state_up",
+            "1 if the state store answered its last poll.",
+            lambda: live.ready and self._reading.working,
+        )
+        gauge("model_in_sync", "0 if a swap could not be followed.", lambda: not live.problem)
+        for signal in SIGNALS:
+            read = partial(self._drift, signal)
+            gauge("drift_alarm", "1 while traffic drifts.", partial(read, "ringing"), signal=signal)
+            gauge("drift_evidence", "It alarms at 1.", partial(read, "evidence"), signal=signal)
         gauge("queue_depth", "Images waiting or at work.", lambda: self.queue.used)
         gauge("queue_capacity", "The depth at which requests get 503.", lambda: self.queue.capacity)
         gauge("upload_bytes", "Bytes of uploads held in memory.", lambda: self.uploads.used)

@@ -1,6 +1,7 @@
 """The server's options, from the command line or OODGUARD_* variables."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -31,14 +32,23 @@ class Settings(BaseSettings):
     host: str = Field(DEFAULT_HOST, min_length=1)
     port: int = Field(DEFAULT_PORT, ge=0, le=65535)
     device: Device = "auto"
-    state: str = Field(default_factory=_default_state)
+    state: str = Field(default_factory=_default_state, repr=False)
     admin_token: SecretStr | None = None
+    api_key: SecretStr | None = None
+    models: Path = Path("models")
+    review: bool = False
+    review_size: int = Field(500, ge=1, le=2000)
+    review_days: float = Field(7, gt=0, le=3650)
+    review_sample_rate: float = Field(0.1, ge=0, le=1)
+    # Longer than the idle time of common load balancers, which would else reuse a closing socket.
+    idle_seconds: PositiveInt = 75
+    linger_seconds: int = Field(0, ge=0)
     max_queue: PositiveInt = 256
     max_batch: PositiveInt = 64
     upload_budget_mb: PositiveInt = 512
     log_level: LogLevel = "info"
 
-    @field_validator("admin_token")
+    @field_validator("admin_token", "api_key")
     @classmethod
     def _fits_in_a_header(cls, token: SecretStr | None) -> SecretStr | None:
         if token is None:
@@ -49,10 +59,19 @@ class Settings(BaseSettings):
         return SecretStr(text)
 
     @property
+    def state_place(self) -> Path | str:
+        """A folder, or a database URL. A mistyped URL must not become a folder's name."""
+        is_url = re.search(r"://|^\s*postgres(ql)?:|\bpassword=", self.state)
+        return self.state if is_url else Path(self.state).expanduser()
+
+    @property
     def state_folder(self) -> Path:
-        if "://" in self.state:
-            raise UsageError("--state takes a folder, not a URL.")
-        return Path(self.state).expanduser()
+        """Where a generated token is kept."""
+        if isinstance(place := self.state_place, str):
+            raise UsageError(
+                "With a database URL as --state, set OODGUARD_ADMIN_TOKEN, alike on every replica."
+            )
+        return place
 
 
 def load_settings(**given: Any) -> Settings:

@@ -1,69 +1,42 @@
-"""γ's history in a database, keyed by the bundle's digest. Rows are only ever added."""
+"""γ's history for one bundle, keyed by its digest. Rows are only ever added."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import sqlalchemy as sql
 
 from oodguard.calibration import Calibration
-from oodguard.errors import StateError
+from oodguard.server.database import Database
+from oodguard.server.tables import revisions
 
-STATE_VERSION = 1
-DATABASE_FILE = "state.sqlite3"
 SCORE_TYPE = "<f8"
-
-_schema = sql.MetaData()
-_versions = sql.Table(
-    "state_version", _schema, sql.Column("version", sql.Integer, primary_key=True)
-)
-_revisions = sql.Table(
-    "revisions",
-    _schema,
-    sql.Column("bundle_digest", sql.String(64), primary_key=True),
-    sql.Column("number", sql.Integer, primary_key=True),
-    sql.Column("created_at", sql.String(40), nullable=False),
-    sql.Column("source", sql.String(40), nullable=False),
-    sql.Column("threshold", sql.Double, nullable=False),
-    sql.Column("reject_rate", sql.Double, nullable=False),
-    sql.Column("confidence", sql.Double),
-    sql.Column("by_hand", sql.Boolean, nullable=False),
-    sql.Column("scores", sql.LargeBinary, nullable=False),
-)
 
 
 @dataclass(frozen=True)
 class Revision:
+    """`class_counts` says how many of the calibration images were predicted as each class."""
+
     number: int
     calibration: Calibration
+    class_counts: list[int] | None
     source: str
-    created_at: datetime
-
-    @classmethod
-    def now(cls, number: int, calibration: Calibration, source: str) -> Self:
-        return cls(number, calibration, source, datetime.now(UTC))
+    created_at: datetime = field(default_factory=lambda: datetime.now(UTC))
 
 
 class ThresholdStore:
-    def __init__(self, folder: Path) -> None:
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise StateError(f"The state folder cannot be made: {error}.") from error
-        self._place = folder / DATABASE_FILE
-        self._engine = sql.create_engine(sql.URL.create("sqlite", database=str(self._place)))
-        sql.event.listen(self._engine, "connect", _make_commits_durable)
-        self._prepare()
+    def __init__(self, database: Database, digest: str) -> None:
+        self._database, self._digest = database, digest
+        mine = revisions.select().where(revisions.c.bundle_digest == digest)
+        self._newest_first = mine.order_by(revisions.c.number.desc())
+        self._latest_time = self._newest_first.with_only_columns(revisions.c.created_at).limit(1)
 
-    def add(self, digest: str, revision: Revision) -> bool:
+    def add(self, revision: Revision) -> bool:
         """Commit `revision` durably, or return False if its number is already taken."""
         calibration = revision.calibration
-        row = _revisions.insert().values(
-            bundle_digest=digest,
+        row = revisions.insert().values(
+            bundle_digest=self._digest,
             number=revision.number,
             created_at=revision.created_at.isoformat(),
             source=revision.source,
@@ -71,68 +44,33 @@ class ThresholdStore:
             reject_rate=calibration.reject_rate,
             confidence=calibration.confidence,
             by_hand=calibration.by_hand,
+            class_counts=revision.class_counts,
             scores=calibration.scores.astype(SCORE_TYPE).tobytes(),
         )
-        return self._insert(row)
+        return self._database.insert(row)
 
-    def latest(self, digest: str) -> Revision | None:
-        return next(iter(self._select(_history_of(digest).limit(1))), None)
+    def is_latest(self, revision: Revision) -> bool:
+        """A cheap poll. It goes by the time too, since a restored backup may reuse a number."""
+        rows = self._database.rows(self._latest_time.add_columns(revisions.c.number))
+        return [tuple(row) for row in rows] == [(revision.created_at.isoformat(), revision.number)]
 
-    def get(self, digest: str, number: int) -> Revision | None:
-        query = _history_of(digest).where(_revisions.c.number == number)
+    def latest(self) -> Revision | None:
+        return next(iter(self._select(self._newest_first.limit(1))), None)
+
+    def get(self, number: int) -> Revision | None:
+        query = self._newest_first.where(revisions.c.number == number)
         return next(iter(self._select(query)), None)
 
-    def history(self, digest: str) -> list[Revision]:
-        """Return all revisions, oldest first."""
-        return self._select(_history_of(digest))[::-1]
-
-    def _prepare(self) -> None:
-        with self._transaction() as connection:
-            for table in _schema.sorted_tables:
-                connection.execute(sql.schema.CreateTable(table, if_not_exists=True))
-            found = connection.scalar(sql.select(sql.func.max(_versions.c.version)))
-        if found is None:
-            self._insert(_versions.insert().values(version=STATE_VERSION))
-        elif found > STATE_VERSION:
-            raise StateError(
-                f"{self._place} has state format {found}, and this oodguard reads format "
-                f"{STATE_VERSION}: upgrade oodguard."
-            )
-
-    def _insert(self, row: sql.Insert) -> bool:
-        try:
-            with self._transaction() as connection:
-                connection.execute(row)
-        except sql.exc.IntegrityError:
-            return False
-        return True
+    def history(self, last: int | None = None) -> list[Revision]:
+        """Return all revisions, or the `last` ones, oldest first."""
+        return self._select(self._newest_first.limit(last))[::-1]
 
     def _select(self, query: sql.Select[Any]) -> list[Revision]:
-        with self._transaction() as connection:
-            return [_to_revision(row) for row in connection.execute(query)]
-
-    @contextmanager
-    def _transaction(self) -> Iterator[sql.Connection]:
-        try:
-            with self._engine.begin() as connection:
-                yield connection
-        except sql.exc.IntegrityError:
-            raise
-        except sql.exc.DBAPIError as error:
-            raise StateError(f"The threshold store cannot be used: {error.orig}.") from error
-
-
-def _make_commits_durable(connection: Any, _: object) -> None:
-    # FULL leaves the journal's deletion, which is the commit, unsynced.
-    connection.execute("PRAGMA synchronous = EXTRA")
-
-
-def _history_of(digest: str) -> sql.Select[Any]:
-    mine = _revisions.select().where(_revisions.c.bundle_digest == digest)
-    return mine.order_by(_revisions.c.number.desc())
+        return [_to_revision(row) for row in self._database.rows(query)]
 
 
 def _to_revision(row: sql.Row[Any]) -> Revision:
     scores = np.frombuffer(row.scores, SCORE_TYPE)
     calibration = Calibration(row.threshold, row.reject_rate, scores, row.confidence, row.by_hand)
-    return Revision(row.number, calibration, row.source, datetime.fromisoformat(row.created_at))
+    created_at = datetime.fromisoformat(row.created_at)
+    return Revision(row.number, calibration, row.class_counts, row.source, created_at)

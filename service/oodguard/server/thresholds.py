@@ -6,9 +6,13 @@ from dataclasses import dataclass
 
 from oodguard.bundle import Bundle
 from oodguard.calibration import Calibration
-from oodguard.errors import InvalidValueError
+from oodguard.errors import ConflictError, InvalidValueError
 from oodguard.guard import BUNDLE_REVISION
+from oodguard.server.database import Database, in_turn
+from oodguard.server.schemas import ChangeRequest
 from oodguard.server.store import Revision, ThresholdStore
+
+Derive = Callable[[Revision], tuple[Calibration, list[int] | None]]
 
 
 @dataclass(frozen=True)
@@ -18,42 +22,51 @@ class Change:
 
 
 class LiveThreshold:
-    """Read `current` once per request: a revision is immutable, so its parts always agree."""
+    """Read `current` once per request: a revision is immutable, so its parts always agree.
 
-    def __init__(self, store: ThresholdStore, bundle: Bundle) -> None:
-        self._store, self._digest = store, bundle.digest
+    It is the bundle's own until the first `refresh`.
+    """
+
+    def __init__(self, database: Database, bundle: Bundle) -> None:
+        self.store = ThresholdStore(database, bundle.digest)
         self._changing = threading.Lock()
-        self.current = Revision.now(BUNDLE_REVISION, bundle.calibration, "bundle")
-        if store.latest(self._digest) is None:
-            store.add(self._digest, self.current)
-        self._refresh()
+        counts = bundle.manifest.calibration.class_counts
+        self.current = self._own = Revision(BUNDLE_REVISION, bundle.calibration, counts, "bundle")
 
-    def change(
-        self, derive: Callable[[Calibration], Calibration], source: str, *, dry_run: bool
-    ) -> Change:
-        """Derive the next revision from the latest stored one."""
-        with self._changing:
+    def refresh(self) -> None:
+        """Take up what another replica has stored."""
+        with in_turn(self._changing):
+            self._refresh()
+
+    def change(self, derive: Derive, source: str, asked: ChangeRequest) -> Change:
+        """Derive the next revision's γ and class counts from the latest stored revision."""
+        with in_turn(self._changing):
             while True:  # until no other process on this store takes the number first
                 before = self._refresh()
-                number = before.number if dry_run else before.number + 1
-                after = Revision.now(number, derive(before.calibration), source)
-                if dry_run:
-                    return Change(before, after)
-                if self._store.add(self._digest, after):
+                if asked.expected_revision not in (None, before.number):
+                    raise ConflictError(
+                        f"Nothing was changed: revision {before.number} is live, not the expected "
+                        f"{asked.expected_revision}."
+                    )
+                if asked.dry_run:
+                    return Change(before, Revision(before.number, *derive(before), source))
+                after = Revision(before.number + 1, *derive(before), source)
+                if self.store.add(after):
                     self.current = after
                     return Change(before, after)
 
-    def roll_back(self, number: int, *, dry_run: bool) -> Change:
-        earlier = self._store.get(self._digest, number)
+    def roll_back(self, number: int, asked: ChangeRequest) -> Change:
+        earlier = self.store.get(number)
         if earlier is None:
             raise InvalidValueError(
                 f"There is no revision {number}; the latest is {self.current.number}."
             )
-        return self.change(lambda _: earlier.calibration, f"rollback to {number}", dry_run=dry_run)
-
-    def history(self) -> list[Revision]:
-        return self._store.history(self._digest)
+        restored = earlier.calibration, earlier.class_counts
+        return self.change(lambda _: restored, f"rollback to {number}", asked)
 
     def _refresh(self) -> Revision:
-        self.current = self._store.latest(self._digest) or self.current
+        if not self.store.is_latest(self.current):
+            while (latest := self.store.latest()) is None:
+                self.store.add(self._own)
+            self.current = latest
         return self.current

@@ -50,25 +50,29 @@ class Body:
             raise UsageError(f"The body is not valid JSON: {error}.") from error
         return document
 
-    def single_image(self) -> bytes:
+    def single_image(self) -> NamedFile:
         if self.raw is None:
             if len(self.files) != 1:
                 raise UsageError("The form has no file; send one, as in `-F image=@photo.jpg`.")
-            return self.files[0].content
-        return from_base64(self.json().get("image")) if JSON_OBJECT.match(self.raw) else self.raw
+            return self.files[0]
+        is_json = JSON_OBJECT.match(self.raw)
+        return NamedFile("", from_base64(self.json().get("image")) if is_json else self.raw)
 
 
 @asynccontextmanager
 async def read_body(
-    request: Request, budget: Budget, *, max_bytes: int, max_files: int
+    request: Request, budget: Budget, max_bytes: int, max_files: int, patience: float
 ) -> AsyncIterator[Body]:
-    """Read the body, which counts against `budget` until the block ends."""
+    """Read the body, which counts against `budget` until the block ends.
+
+    An upload that sends nothing for `patience` seconds is refused.
+    """
     max_bytes = min(max_bytes, budget.capacity)
     declared = int(request.headers.get("content-length", 0))
     _check_length(declared, max_bytes)
     budget.check(declared)
     with budget.account() as take:
-        chunks = _chunks(request, take, max_bytes)
+        chunks = _chunks(request, take, max_bytes, patience)
         if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
             yield await _read_form(request, chunks, max_files)
         else:
@@ -91,14 +95,15 @@ def from_base64(text: object) -> bytes:
 
 
 async def _chunks(
-    request: Request, take: Callable[[int], None], max_bytes: int
+    request: Request, take: Callable[[int], None], max_bytes: int, patience: float
 ) -> AsyncGenerator[bytes, None]:
     # The budget is taken as bytes arrive, so a client cannot hold it by only declaring a length.
-    stream, received, started = request.stream(), 0, asyncio.get_running_loop().time()
+    clock = asyncio.get_running_loop().time
+    stream, received, started = request.stream(), 0, clock()
     while True:
         deadline = started + GRACE_SECONDS + received / SLOWEST_BYTES_PER_SECOND
         try:
-            async with asyncio.timeout_at(deadline):
+            async with asyncio.timeout_at(min(deadline, clock() + patience)):
                 chunk = await anext(stream, None)
         except TimeoutError as error:
             raise SlowUploadError("The upload stalled or is too slow.") from error
@@ -129,6 +134,8 @@ async def _read_form(request: Request, chunks: AsyncGenerator[bytes, None], max_
     except MultiPartException as error:
         if not error.message.startswith("Too many files"):
             raise UsageError(f"The multipart form cannot be read: {error.message}") from error
+        if max_files == 0:
+            raise UsageError("This route takes JSON, not a multipart form.") from error
         if max_files == 1:
             raise UsageError("This route takes one file; send more to /predict/batch.") from error
         raise TooLargeError(f"The request has more than the limit of {max_files} files.") from error

@@ -11,6 +11,7 @@ from oodguard.options import DEFAULT_TOP_K
 from oodguard.server.schemas import (
     FILE,
     FILES,
+    MAY_NEED_KEY,
     BatchResults,
     Problem,
     problems,
@@ -18,14 +19,13 @@ from oodguard.server.schemas import (
     with_fields,
 )
 from oodguard.server.service import service_of
-from oodguard.server.uploads import MAX_REQUEST_BYTES, read_body
 
 TopK = Annotated[int, Query(ge=1, description="How many classes to list.")]
 
 ENVELOPE_BYTES = 65_536
 BASE64_GROWTH = 1.4  # four thirds, and line breaks
 
-router = APIRouter(tags=["predictions"], responses=problems(400, 408, 413, 415, 422, 503))
+router = APIRouter(tags=["predictions"], responses=problems(400, 401, 408, 413, 415, 422, 503))
 
 
 @router.post(
@@ -36,15 +36,16 @@ router = APIRouter(tags=["predictions"], responses=problems(400, 408, 413, 415, 
             "application/octet-stream": FILE,
             "application/json": with_fields("image", image={"type": "string"}),
         }
-    ),
+    )
+    | MAY_NEED_KEY,
 )
 async def predict(request: Request, top_k: TopK = DEFAULT_TOP_K) -> Verdict:
     """Judge one image: a multipart file, a raw body, or base64 in JSON. A rejection is a 200."""
     service = service_of(request)
-    service.queue.check(1)  # shed load before paying for the upload
+    service.admit(request)
     growth = BASE64_GROWTH if "json" in request.headers.get("content-type", "") else 1
     max_bytes = int(MAX_IMAGE_BYTES * growth) + ENVELOPE_BYTES
-    async with read_body(request, service.uploads, max_bytes=max_bytes, max_files=1) as body:
+    async with service.body(request, max_bytes=max_bytes, max_files=1) as body:
         [outcome] = await service.judge([body.single_image()], top_k)
     if isinstance(outcome, OodguardError):
         raise outcome
@@ -54,18 +55,17 @@ async def predict(request: Request, top_k: TopK = DEFAULT_TOP_K) -> Verdict:
 
 @router.post(
     "/predict/batch",
-    openapi_extra=takes({"multipart/form-data": with_fields("images", images=FILES)}),
+    openapi_extra=takes({"multipart/form-data": with_fields("images", images=FILES)})
+    | MAY_NEED_KEY,
 )
 async def predict_batch(request: Request, top_k: TopK = DEFAULT_TOP_K) -> BatchResults:
     """Judge several multipart files. A bad one gets an error in its place, and fails no other."""
     service = service_of(request)
-    service.queue.check(1)
-    async with read_body(
-        request, service.uploads, max_bytes=MAX_REQUEST_BYTES, max_files=service.max_batch
-    ) as body:
+    service.admit(request)
+    async with service.body(request, max_files=service.max_batch) as body:
         if not body.files:
             raise UsageError("Send multipart files, as in `-F images=@a.jpg -F images=@b.jpg`.")
-        outcomes = await service.judge([file.content for file in body.files], top_k)
+        outcomes = await service.judge(body.files, top_k)
     results: list[Verdict | Problem] = []
     for outcome in outcomes:
         if isinstance(outcome, OodguardError):

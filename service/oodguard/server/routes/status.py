@@ -4,10 +4,11 @@ from pathlib import Path
 
 from fastapi import APIRouter, Request
 from fastapi.responses import FileResponse, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from oodguard.errors import UnavailableError
 from oodguard.images import MAX_DECODED_PIXELS, MAX_IMAGE_BYTES
-from oodguard.server.schemas import ModelInfo
+from oodguard.server.schemas import ModelInfo, problems
 from oodguard.server.service import service_of
 from oodguard.server.uploads import MAX_REQUEST_BYTES
 
@@ -17,11 +18,11 @@ PAGE_POLICY = "default-src 'self'; img-src 'self' blob: data:; frame-ancestors '
 router = APIRouter(tags=["status"])
 
 
-@router.get("/model")
+@router.get("/model", responses=problems(503))
 async def model(request: Request) -> ModelInfo:
     """The bundle's manifest, the device in use, and the limits on requests."""
     service = service_of(request)
-    guard = service.guard
+    guard = service.served.guard
     return ModelInfo(
         **dict(guard.manifest),
         digest=guard.bundle.digest,
@@ -33,6 +34,7 @@ async def model(request: Request) -> ModelInfo:
             "decoded_pixels": MAX_DECODED_PIXELS,
             "batch_files": service.max_batch,
         },
+        review=service.settings.review,
     )
 
 
@@ -42,17 +44,22 @@ async def healthz() -> dict[str, str]:
     return {"status": "ok"}
 
 
-@router.get("/readyz")
-async def readyz() -> dict[str, str]:
-    """The model is warm and γ is known: the port opens only then."""
+@router.get("/readyz", responses=problems(503))
+async def readyz(request: Request) -> dict[str, str]:
+    """The model is warm, γ has been read, and the server is not shutting down."""
+    service = service_of(request)
+    if service.stopping:
+        raise UnavailableError("The server is shutting down.")
+    service.check_ready()
     return {"status": "ready"}
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def metrics(request: Request) -> Response:
     """Prometheus metrics."""
-    registry = service_of(request).metrics.registry
-    return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    service = service_of(request)
+    text = service.metrics.exposition(service.deployment.current.guard)
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @router.get("/", include_in_schema=False)

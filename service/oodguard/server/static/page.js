@@ -1,76 +1,58 @@
-// Sends a photo to /predict and shows the verdict. Names reach the page as text only.
+// Keeps the page up to date with the server.
 
-import { drawHistogram, short } from "./histogram.js";
+import { byId, call, element, percent, row, say } from "./common.js";
+import { updateHistogram } from "./histogram.js";
+import { introduce } from "./photo.js";
+import { offerReview } from "./review.js";
+import { showThreshold } from "./threshold.js";
 
-const byId = (id) => document.getElementById(id);
-const percent = (share) => `${(share * 100).toFixed(1)}%`;
-let latestPhoto;
+const POLL_MILLISECONDS = 2000, MOST_CLASSES = 12;
+const SIGNALS = { scores: "Scores", class_mix: "Class mix" };
+let shownDigest, shownRevision;
 
-async function call(path, options) {
-  const response = await fetch(path, options);
-  const answer = await response.json();
-  if (!response.ok) throw new Error(answer.error);
-  return answer;
-}
-
-function show(kind, headline, detail, predictions = []) {
-  Object.assign(byId("verdict"), { className: kind, textContent: headline });
-  byId("detail").textContent = detail;
-  byId("classes").replaceChildren();
-  for (const { label, probability } of predictions) {
-    const row = byId("classes").insertRow();
-    row.insertCell().textContent = label;
-    row.insertCell().append(Object.assign(document.createElement("progress"), { value: probability }));
-    row.insertCell().textContent = percent(probability);
-  }
-}
-
-function showVerdict(verdict) {
-  const { rejected, label, ood_score, threshold, p_value, predictions } = verdict;
-  show(
-    rejected ? "rejected" : "accepted",
-    rejected ? "Rejected: I don't know this" : `Accepted: ${label}`,
-    `Score ${short(ood_score)}, against γ = ${short(threshold)}. ` +
-      `About ${percent(p_value)} of in-distribution photos score this high.`,
-    predictions,
+function showTraffic({ images, ood_rate, classes, drift }, threshold) {
+  const [low, high] = threshold.reject_rate_interval;
+  byId("ood-rate").textContent = images ? percent(ood_rate) : "no traffic yet";
+  say("traffic", `Of this replica's last ${images} images. The target is ${percent(threshold.reject_rate)}; ` +
+    `in-distribution traffic should give ${percent(low)} to ${percent(high)} in the long run.`);
+  byId("drift").replaceChildren(
+    ...Object.entries(drift).map(([signal, { alarm }]) =>
+      element("li", { className: alarm ? "rejected" : "accepted" }, `${SIGNALS[signal]}: ${alarm ? "drifting" : "no drift seen"}`)),
+  );
+  const change = ({ recent, calibration }) => Math.abs(recent - (calibration ?? 0));
+  const shown = images ? classes.sort((a, b) => change(b) - change(a)).slice(0, MOST_CLASSES) : [];
+  byId("mix").replaceChildren(
+    ...shown.map(({ label, recent, calibration }) => row(label, calibration === null ? "" : percent(calibration), percent(recent))),
   );
 }
 
-async function judge(photo) {
-  if (!photo) return;
-  latestPhoto = photo;
-  const preview = byId("preview");
-  URL.revokeObjectURL(preview.src);
-  preview.src = URL.createObjectURL(photo);
-  show("", "Judging…", photo.name);
-  byId("histogram").querySelector(".score")?.remove();
-  try {
-    const verdict = await call("predict", { method: "POST", body: photo });
-    const histogram = await call("threshold/histogram");
-    if (photo !== latestPhoto) return;
-    showVerdict(verdict);
-    drawHistogram(byId("histogram"), histogram, verdict);
-  } catch (error) {
-    if (photo === latestPhoto) show("failed", "No verdict", `${photo.name}: ${error.message}`);
+async function refresh() {
+  const traffic = await call("traffic"), { digest, threshold } = traffic;
+  if (digest !== shownDigest) {
+    const model = await call("model");
+    byId("model").textContent = `${model.name} · ${model.method} · on ${model.device}`;
+    introduce(model);
+    offerReview(model);
+    if (shownDigest) updateHistogram({ verdict: null });
+    [shownDigest, shownRevision] = [digest, null];
   }
+  showTraffic(traffic, threshold);
+  if (threshold.revision !== shownRevision) {
+    updateHistogram({ calibration: await call("threshold/histogram"), traffic });
+    await showThreshold(threshold);
+    shownRevision = threshold.revision;
+  }
+  updateHistogram({ traffic });
 }
 
-// Browsers cannot show every format that the server reads.
-byId("preview").onload = byId("preview").onerror = (event) => (event.target.hidden = event.type === "error");
-byId("file").onchange = (event) => {
-  judge(event.target.files[0]);
-  event.target.value = "";
-};
-document.onpaste = (event) => judge(event.clipboardData.files[0]);
-document.ondragover = document.ondragleave = document.ondrop = (event) => {
-  event.preventDefault();
-  byId("drop").classList.toggle("over", event.type === "dragover");
-  if (event.type === "drop") judge(event.dataTransfer.files[0]);
-};
-
-const [model, histogram] = await Promise.all([call("model"), call("threshold/histogram")]);
-byId("model").textContent = `${model.name} · ${model.method} · on ${model.device}`;
-if (!latestPhoto) {
-  show("", "No photo yet", `This model knows: ${model.classes.slice(0, 50).join(", ")}${model.classes.length > 50 ? "…" : "."}`);
-  drawHistogram(byId("histogram"), histogram);
+async function poll() {
+  try {
+    if (!document.hidden || !shownDigest) await refresh();
+    byId("offline").textContent = "";
+  } catch (error) {
+    byId("offline").textContent = `These figures are not live. ${error.message}`;
+  }
+  setTimeout(poll, POLL_MILLISECONDS);
 }
+
+poll();

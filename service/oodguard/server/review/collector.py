@@ -1,0 +1,87 @@
+"""Picks images from the traffic. A request only appends; `write` stores them later."""
+
+import io
+import random
+import time
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from oodguard.batcher import Scored
+from oodguard.images import pixel_digest
+from oodguard.server.review.store import EMBEDDING_TYPE, ReviewStore
+from oodguard.server.settings import Settings
+from oodguard.text import printable
+
+# For each write, so that a flood of rejects costs little.
+MOST_REJECTS, MOST_SAMPLED = 32, 64
+LONGEST_NAME = 200
+SECONDS_A_DAY = 86_400
+
+
+class _Picked(NamedTuple):
+    bundle_digest: str
+    name: str
+    scored: Scored
+    rejected: bool
+
+
+class Collector:
+    def __init__(self, store: ReviewStore, settings: Settings) -> None:
+        self._store, self._rate = store, settings.review_sample_rate
+        self._lifetime = settings.review_days * SECONDS_A_DAY
+        # Two queues, since nothing about an image may decide whether it stays in the sample.
+        self._sampled: deque[_Picked] = deque(maxlen=MOST_SAMPLED)
+        self._rejects: deque[_Picked] = deque(maxlen=MOST_REJECTS)
+
+    def offer(self, bundle_digest: str, name: str, scored: Scored, rejected: bool) -> None:
+        if random.random() < self._rate:
+            self._sampled.append(_Picked(bundle_digest, name, scored, rejected))
+        elif rejected:
+            self._rejects.append(_Picked(bundle_digest, name, scored, rejected))
+
+    def write(self) -> None:
+        drawn, rejects = _drain(self._sampled), _drain(self._rejects)
+        for digest in {each.bundle_digest for each in drawn + rejects}:
+            kept = self._store.images(digest)
+            in_sample = {image.pixel_digest for image in kept if image.sampled}
+            known = {image.pixel_digest for image in kept if image.rejected}
+            room = self._store.size - sum(image.sampled for image in kept)
+            rows = []
+            for index, picked in enumerate(drawn + rejects):
+                if picked.bundle_digest != digest:
+                    continue
+                pixels = f"{pixel_digest(picked.scored.pixels):016x}"
+                sampled = index < len(drawn) and room > 0 and pixels not in in_sample
+                if sampled:
+                    room -= 1
+                    in_sample.add(pixels)
+                if sampled or (picked.rejected and pixels not in known):
+                    known.add(pixels)
+                    rows.append({**self._row(picked), "pixel_digest": pixels, "sampled": sampled})
+            if rows:
+                self._store.add(digest, rows)
+
+    def _row(self, picked: _Picked) -> dict[str, Any]:
+        # The pixels that the model saw: small, of the same score, and free of the photo's metadata.
+        scored, png, now = picked.scored, io.BytesIO(), time.time()
+        Image.fromarray(scored.pixels).save(png, "PNG", compress_level=1)
+        embedding = np.nan_to_num(scored.embedding.ravel().astype(np.float64), posinf=0, neginf=0)
+        direction = embedding / (np.linalg.norm(embedding) or 1)
+        return {
+            "bundle_digest": picked.bundle_digest,
+            "seen_at": now,
+            "expires_at": now + self._lifetime,
+            "name": printable(picked.name[:LONGEST_NAME]),
+            "score": scored.score,
+            "predicted": scored.predicted,
+            "rejected": picked.rejected,
+            "embedding": direction.astype(EMBEDDING_TYPE).tobytes(),
+            "png": png.getvalue(),
+        }
+
+
+def _drain(queue: deque[_Picked]) -> list[_Picked]:
+    return [queue.popleft() for _ in range(len(queue))]

@@ -1,0 +1,44 @@
+"""What the routes behind the admin token have in common."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Query, Request
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+
+from oodguard.server.logs import log
+from oodguard.server.schemas import Schema, ThresholdChange, problems, validated
+from oodguard.server.service import service_of
+from oodguard.server.thresholds import Change
+
+SMALL_BODY_BYTES = 262_144
+
+Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+DryRun = Annotated[bool, Query(description="The same as `dry_run` in the body.")]
+
+
+async def require_token(request: Request, bearer: Bearer) -> None:
+    service_of(request).access.check_token(bearer.credentials if bearer else None)
+
+
+def admin_routes(tag: str) -> APIRouter:
+    """These routes read their own bodies: FastAPI would read one before checking the token."""
+    return APIRouter(
+        tags=[tag],
+        dependencies=[Depends(require_token)],
+        responses=problems(400, 401, 404, 408, 409, 413, 422, 503),
+    )
+
+
+async def read_json(request: Request, schema: type[Schema]) -> Schema:
+    async with service_of(request).body(request, max_bytes=SMALL_BODY_BYTES) as body:
+        return validated(schema, body.json(), strict=True)
+
+
+def acknowledge(request: Request, change: Change, *, dry_run: bool) -> ThresholdChange:
+    answer = ThresholdChange.of(
+        change.after, previous_threshold=change.before.calibration.threshold, dry_run=dry_run
+    )
+    if not dry_run:
+        fields = answer.model_dump(include={"revision", "threshold", "reject_rate", "source"})
+        log("threshold changed", request_id=request.state.request_id, **fields)
+    return answer

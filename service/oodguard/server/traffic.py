@@ -1,0 +1,62 @@
+"""What one model has lately seen on this replica, and the drift alarms that watch it."""
+
+from collections import deque
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oodguard.drift import Alarm, class_mix_alarm, score_alarm
+from oodguard.server.store import Revision
+
+RECENT_IMAGES = 1000
+MOST_UNWATCHED = 100_000
+SIGNALS = ("scores", "class_mix")
+
+Seen = tuple[float, int, bool]
+SEEN_FIELDS = np.dtype([("score", np.float64), ("predicted", np.intp), ("rejected", np.bool_)])
+
+
+class Traffic:
+    """A request only appends; `watch` does the arithmetic later, on another thread."""
+
+    def __init__(self) -> None:
+        self._recent: deque[Seen] = deque(maxlen=RECENT_IMAGES)
+        self._unwatched: deque[Seen] = deque(maxlen=MOST_UNWATCHED)
+        self._reference: Revision | None = None
+        self.alarms: dict[str, Alarm] = {}
+
+    def add(self, score: float, predicted: int, rejected: bool) -> None:
+        seen = (score, predicted, rejected)
+        self._recent.append(seen)
+        self._unwatched.append(seen)
+
+    def recent(self) -> NDArray[np.void]:
+        return np.array(list(self._recent.copy()), SEEN_FIELDS)
+
+    def ood_rate(self) -> float:
+        rejected = self.recent()["rejected"]
+        return float(rejected.sum() / max(len(rejected), 1))
+
+    def watch(self, revision: Revision) -> None:
+        """Feed the alarms. They start afresh on new calibration images, but not on a new γ."""
+        if self._reference and not _same_images(self._reference, revision):
+            self.alarms = {}
+        self._reference = revision
+        if not self._unwatched:
+            return
+        if not self.alarms:
+            alarms = {"scores": score_alarm(revision.calibration.scores)}
+            if revision.class_counts:
+                alarms["class_mix"] = class_mix_alarm(revision.class_counts)
+            self.alarms = alarms
+        taken = [self._unwatched.popleft() for _ in range(len(self._unwatched))]
+        seen = np.array(taken, SEEN_FIELDS)
+        for signal, alarm in self.alarms.items():
+            alarm.observe(seen["score" if signal == "scores" else "predicted"])
+
+
+def _same_images(one: Revision, other: Revision) -> bool:
+    return one is other or (
+        one.class_counts == other.class_counts
+        and np.array_equal(one.calibration.scores, other.calibration.scores)
+    )

@@ -1,0 +1,92 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from oodguard.errors import UsageError
+from oodguard.server.database import Database
+from oodguard.server.settings import load_settings
+from tests.support.pictures import flat
+from tests.support.postgres import PASSWORD
+from tests.support.processes import oodguard, wait_until
+
+
+def threshold_of(server):
+    return server.predict(flat(9)).json().get("threshold")
+
+
+def test_replicas_follow_each_other_and_order_their_changes(start_server, state):
+    with ThreadPoolExecutor(8) as pool:
+        # Started together, so that they race to make the tables.
+        replicas = list(pool.map(lambda _: start_server(state=state), range(2)))
+
+        def change(index, **more):
+            return replicas[index % 2].admin("recalibrate", json={"threshold": index, **more})
+
+        for index in range(4):
+            change(index).raise_for_status()
+            acknowledged = time.monotonic()
+            wait_until(lambda index=index: {*map(threshold_of, replicas)} == {index})
+            assert time.monotonic() - acknowledged < 2
+
+        answers = [answer.json() for answer in pool.map(change, range(100, 140))]
+        history = replicas[0].http.get("/threshold/history").json()["revisions"]
+        assert [each["revision"] for each in history] == list(range(1, 46))
+        for answer in answers:
+            earlier, stored = history[answer["revision"] - 2 : answer["revision"]]
+            assert answer["threshold"] == stored["threshold"]
+            assert answer["previous_threshold"] == earlier["threshold"]
+
+        racers = pool.map(lambda index: change(index, expected_revision=45), range(8))
+        assert sorted(answer.status_code for answer in racers) == [200] + [409] * 7
+    stale = replicas[1].admin("rollback", json={"revision": 1, "expected_revision": 45})
+    assert (stale.status_code, "revision 46 is live" in stale.json()["error"]) == (409, True)
+
+
+def test_an_outage_stops_changes_and_newcomers_but_not_predictions(start_server, postgres):
+    state = postgres.new_database()
+    veteran = start_server(state=state)
+    veteran.admin("recalibrate", json={"threshold": 42}).raise_for_status()
+
+    def assert_outage():
+        refusal = veteran.admin("recalibrate", json={"threshold": 1})
+        assert (refusal.status_code, refusal.json()["code"]) == (503, "state_unavailable")
+        wait_until(lambda: veteran.metric("oodguard_state_up") == 0)
+        assert (threshold_of(veteran), veteran.http.get("/readyz").status_code) == (42, 200)
+
+    with postgres.frozen():
+        assert_outage()
+    wait_until(lambda: veteran.metric("oodguard_state_up") == 1)
+    with postgres.stopped():
+        assert_outage()
+        newcomer = start_server(state=state)
+        assert newcomer.http.get("/healthz").status_code == 200
+        assert newcomer.http.get("/readyz").status_code == 503
+        assert newcomer.predict(flat(9)).status_code == 503
+        assert newcomer.metric("oodguard_state_up") == 0
+    assert wait_until(lambda: threshold_of(newcomer)) == 42
+    wait_until(lambda: veteran.metric("oodguard_state_up") == 1)
+    assert veteran.admin("recalibrate", json={"threshold": 43}).json()["revision"] == 3
+    assert PASSWORD not in veteran.log_path.read_text() + newcomer.log_path.read_text()
+
+
+def test_postgresql_needs_a_configured_token(toy_bundle, postgres):
+    result = oodguard("serve", toy_bundle, "--port=0", "--state", postgres.new_database())
+    assert (result.returncode, "OODGUARD_ADMIN_TOKEN" in result.stderr) == (2, True)
+    assert PASSWORD not in result.stderr
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        "postgresql://user:pass@hunter2@127.0.0.1/db",
+        "postgresql://user:hunter2/db",
+        "postgresql:/user:hunter2@127.0.0.1/db",
+        "mysql://user:hunter2@127.0.0.1/db",
+        "host=127.0.0.1 password=hunter2",
+    ],
+)
+def test_a_mistyped_url_is_refused_without_quoting_it(state):
+    with pytest.raises(UsageError, match="postgresql://USER") as refusal:
+        Database(load_settings(state=state).state_place)
+    assert "hunter2" not in str(refusal.value)
