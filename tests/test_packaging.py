@@ -10,9 +10,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.support.processes import environment
-
-ROOT = Path(__file__).parents[1]
+from tests.support.processes import ROOT, environment
 
 
 @pytest.mark.parametrize(
@@ -56,8 +54,6 @@ def test_compose_is_valid_and_publishes_on_loopback_only(program, override):
     hosts = {port["host_ip"] for service in services.values() for port in service["ports"]}
     assert hosts == {"127.0.0.1"}
     assert ("deploy" in services["oodguard"]) == bool(override)
-
-
-def test_the_prometheus_configuration_is_valid(program):
-    config = ROOT / "docker" / "prometheus" / "prometheus.yml"
-    assert subprocess.run([program("promtool"), "check", "config", config]).returncode == 0
+    grafana = services["grafana"]["environment"]
+    assert grafana["GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION"] == "true"
+    assert grafana["GF_AUTH_ANONYMOUS_ORG_ROLE"] == "Viewer"

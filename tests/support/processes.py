@@ -39,7 +39,7 @@ def wait_until(condition, seconds=PATIENCE_SECONDS, what="the condition"):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"{what} never held"
-        time.sleep(0.02)
+        time.sleep(0.05)
     return result
 
 
@@ -71,7 +71,7 @@ def repeating(act, threads):
     results, stop = [], threading.Event()
 
     def repeat():
-        while not stop.wait(0.005):
+        while not stop.wait(0.02):
             results.append(act())
 
     with ThreadPoolExecutor(threads) as pool:

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
 
 from oodguard.errors import InvalidValueError, describe_invalid
 from oodguard.guard import Verdict
@@ -17,6 +17,11 @@ FILES = {"type": "array", "items": FILE}
 MAY_NEED_KEY: dict[str, Any] = {"security": [{}, {"HTTPBearer": []}]}
 HISTOGRAM_BINS = 40
 
+# As a plain array: many OpenAPI tools cannot read a tuple's schema.
+Interval = Annotated[
+    tuple[float, float],
+    WithJsonSchema({"type": "array", "items": {"type": "number"}, "minItems": 2, "maxItems": 2}),
+]
 RevisionNumber = Annotated[int, Field(ge=1, lt=2**31)]
 
 
@@ -35,7 +40,7 @@ class ThresholdState(BaseModel):
     confidence: float | None
     revision: int
     n: int = Field(description="The number of calibration scores.")
-    reject_rate_interval: tuple[float, float] = Field(description="95%, for the true rate.")
+    reject_rate_interval: Interval = Field(description="95%, for the true rate.")
     source: str
     created_at: datetime
 

@@ -45,7 +45,7 @@ class Service:
             Chore("following swaps", POLL_SECONDS, deployment.follow),
             Chore("watching for drift", POLL_SECONDS, self._watch_drift),
             # Even without --review: images kept by an earlier run must still expire.
-            Chore("deleting expired images", 10, self.kept.expire),
+            Chore("deleting expired images", 5, self.kept.expire),
         ]
         if self._collector:
             self.chores.append(Chore("keeping images for review", 1, self._collector.write))

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, Field
 
 from oodguard.calibration import Calibration
-from oodguard.server.schemas import HISTOGRAM_BINS, ThresholdState, problems
+from oodguard.server.schemas import HISTOGRAM_BINS, Interval, ThresholdState, problems
 from oodguard.server.service import service_of
 
 router = APIRouter(tags=["traffic"], responses=problems(503))
@@ -37,7 +37,7 @@ class RecentTraffic(BaseModel):
 
 class Preview(BaseModel):
     threshold: float
-    reject_rate_interval: tuple[float, float]
+    reject_rate_interval: Interval
     recent_ood_rate: float | None = Field(description="What it would reject of recent traffic.")
     revision: int = Field(description="The live one, to send as `expected_revision`.")
 

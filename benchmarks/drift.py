@@ -1,0 +1,112 @@
+"""False alarms on long clean streams, and the delay until real changes are seen.
+
+    python -m benchmarks.drift --id DIR --ood DIR [--bundle clothing]
+
+`--id` holds in-distribution photos that the bundle has never seen. They stand for the world: each
+run draws from them, with replacement, a calibration set of the bundle's size, a calm stretch, and
+then the changed stream. Clean streams have continuous scores, which ties could only make easier.
+"""
+
+import argparse
+import random
+import statistics
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageFilter
+
+from oodguard import Guard
+from oodguard.drift import BLOCK, PROMISE, Alarm, class_mix_alarm, score_alarm
+from oodguard.folders import find_images
+from oodguard.images import ImageSource, decode
+from tests.support.streams import images_until_alarm
+
+MOST_PHOTOS, CALM, CHANGED, LOOK_EVERY = 400, 2000, 5000, 10
+BLUR_PIXELS = (1, 2)
+
+# One row for each image: its score, and the index of its predicted class.
+Judged = NDArray[Any]
+
+
+def judge(guard: Guard, images: Iterable[ImageSource]) -> Judged:
+    results = (future.result() for future in guard.batcher.stream(images))
+    return np.array([(each.score, each.predicted) for each in results])
+
+
+def alarms_for(calibration: Judged, class_count: int) -> list[Alarm]:
+    counts = np.bincount(calibration[:, 1].astype(int), minlength=class_count)
+    return [score_alarm(np.sort(calibration[:, 0])), class_mix_alarm(counts.tolist())]
+
+
+def delays(alarms: list[Alarm], stream: Judged, step: int) -> list[int | None]:
+    return [images_until_alarm(alarm, stream[:, at], step) for at, alarm in enumerate(alarms)]
+
+
+def summary(found: list[int | None]) -> str:
+    rang = [delay for delay in found if delay]
+    if len(rang) <= len(found) / 2:
+        return f"{len(rang)}/{len(found)} rang"
+    median = statistics.median(delay or np.inf for delay in found)
+    return f"{len(rang)}/{len(found)} rang, median {median:.0f}"
+
+
+def report(name: str, runs: list[list[int | None]]) -> None:
+    scores, classes = (summary(list(signal)) for signal in zip(*runs, strict=True))
+    print(f"{name:34} {scores:30} {classes}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--id", type=Path, required=True)
+    parser.add_argument("--ood", type=Path, required=True)
+    parser.add_argument("--bundle", default="clothing")
+    parser.add_argument("--runs", type=int, default=100)
+    arguments = parser.parse_args()
+    guard, rng = Guard.load(arguments.bundle, "cpu"), np.random.default_rng(0)
+    record, class_count = guard.manifest.calibration, len(guard.manifest.classes)
+    runs = range(arguments.runs)
+
+    def photos(folder: Path) -> list[Image.Image]:
+        paths = find_images(folder)
+        chosen = random.Random(0).sample(paths, min(len(paths), MOST_PHOTOS))
+        return [Image.fromarray(decode(path, guard.manifest.input)) for path in chosen]
+
+    own = photos(arguments.id)
+    world, foreign = judge(guard, own), judge(guard, photos(arguments.ood))
+
+    def clean(count: int) -> Judged:
+        return np.column_stack([rng.random(count), rng.choice(world[:, 1], count)])
+
+    print(f"{len(own)} photos, {record.n} for calibration. Images until the alarm:")
+    print(f"{'':34} {'scores':30} class mix")
+    changes = {
+        "10% OOD": np.vstack([world] * 9 + [rng.choice(foreign, len(world))]),
+        "Sideways": judge(guard, (each.transpose(Image.Transpose.ROTATE_90) for each in own)),
+    }
+    for radius in BLUR_PIXELS:
+        blurred = (each.filter(ImageFilter.GaussianBlur(radius)) for each in own)
+        changes[f"Gaussian blur of {radius} px"] = judge(guard, blurred)
+    for name, changed in changes.items():
+        found = []
+        for _ in runs:
+            alarms = alarms_for(rng.choice(world, record.n), class_count)
+            delays(alarms, rng.choice(world, CALM), BLOCK)
+            found.append(delays(alarms, rng.choice(changed, CHANGED), LOOK_EVERY))
+        report(name, found)
+
+    if counts := record.class_counts:
+        shipped = np.column_stack([guard.calibration.scores, np.repeat(range(class_count), counts)])
+        streams = (rng.choice(world, CHANGED) for _ in runs)
+        found = [delays(alarms_for(shipped, class_count), each, LOOK_EVERY) for each in streams]
+        report("Unchanged, on the bundle's own set", found)
+
+    fresh = (alarms_for(clean(record.n), class_count) for _ in runs)
+    found = [delays(alarms, clean(PROMISE.images), BLOCK) for alarms in fresh]
+    report(f"Clean, {PROMISE.images:,} images each", found)
+
+
+if __name__ == "__main__":
+    main()
