@@ -24,6 +24,7 @@ MODEL = "model.onnx"
 SCORES = "calibration_scores.npy"
 FITTED = "fitted_hashes.npy"
 WEIGHTS = "weights.safetensors"
+FEATURES = "features.safetensors"
 SERVING_FILES = (MODEL, SCORES, FITTED)
 
 _PACKAGE = Path(__file__).parent
@@ -100,7 +101,7 @@ def write_bundle(
     contents = {**files, MANIFEST: (manifest.model_dump_json(indent=2) + "\n").encode()}
     try:
         if target.exists():  # keep what the user put there, such as a model card
-            own = {*contents, WEIGHTS}
+            own = {*contents, WEIGHTS, FEATURES}
             shutil.copytree(
                 target, staging, True, lambda folder, _: own if Path(folder) == target else ()
             )

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from oodguard.errors import ImageError, ImageTooLargeError, UnsupportedImageError
 
@@ -50,7 +50,10 @@ class InputSpec(BaseModel):
 
     height: PositiveInt
     width: PositiveInt
-    decoding: Literal["stretch-bicubic-1"] = "stretch-bicubic-1"
+    decoding: Literal[
+        "stretch-bicubic-1", "stretch-bilinear-1", "crop-bicubic-1", "crop-bilinear-1"
+    ] = "stretch-bicubic-1"
+    crop: float = Field(1, gt=0, le=1, description="The share of the shorter side that crop keeps.")
 
 
 class PixelBudget:
@@ -94,8 +97,9 @@ def decode(source: ImageSource, spec: InputSpec) -> Pixels:
             image = _upright_rgb(image)
             if reduction > 1:
                 image = image.reduce(reduction)
-            size = (spec.width, spec.height)
-            image = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=REDUCING_GAP)
+            size, box = (spec.width, spec.height), _kept_box(image.size, spec)
+            resampling = Image.Resampling[spec.decoding.split("-")[1].upper()]
+            image = image.resize(size, resampling, box, REDUCING_GAP)
         return np.asarray(image)
     except (ImageError, MemoryError):
         raise
@@ -202,8 +206,25 @@ def _reduction(size: tuple[int, int], spec: InputSpec) -> int:
     """
     if size[0] * size[1] <= LARGE_IMAGE_PIXELS:
         return 1
-    room = min(size) / (1.5 * max(spec.height, spec.width))
+    room = min(size) / (1.5 * max(spec.height, spec.width) / spec.crop)
     return next((factor for factor in (8, 4, 2) if factor <= room), 1)
+
+
+def _kept_box(size: tuple[int, int], spec: InputSpec) -> tuple[float, float, float, float] | None:
+    """Find the region that torchvision's Resize and CenterCrop keep, rounding as they do."""
+    if spec.decoding.startswith("stretch"):
+        return None
+    width, height = size
+    wanted_width, wanted_height = int(spec.width / spec.crop), int(spec.height / spec.crop)
+    full_width = max(wanted_width, wanted_height * width // height)
+    full_height = max(wanted_height, wanted_width * height // width)
+    left, top = round((full_width - spec.width) / 2), round((full_height - spec.height) / 2)
+    return (
+        left * width / full_width,
+        top * height / full_height,
+        (left + spec.width) * width / full_width,
+        (top + spec.height) * height / full_height,
+    )
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:

@@ -105,6 +105,15 @@ def test_exif_orientation_is_applied(format, orientation):
     assert distance(pixels, CLEAN) <= (3 if format in ("JPEG", "AVIF") else 0)
 
 
+@pytest.mark.parametrize("size", [(96, 64), (67, 131), (40, 40)])
+def test_cropping_keeps_what_torchvision_keeps(size):
+    from torchvision import transforms
+
+    spec = InputSpec(height=28, width=28, decoding="crop-bilinear-1", crop=0.875)
+    expected = transforms.CenterCrop(28)(transforms.Resize(32)(scene(5, size)))
+    assert np.abs(decode(scene(5, size), spec) - np.asarray(expected, int)).max() <= 1
+
+
 def test_broken_exif_does_not_lose_the_photo():
     data = encode(PHOTO, "JPEG", quality=95, exif=b"Exif\0\0nonsense")
     assert distance(decode(data, SPEC), CLEAN) < 3

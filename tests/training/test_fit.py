@@ -7,10 +7,15 @@ import torch
 from torch import nn
 
 from oodguard import Guard
+from oodguard.bundle import FEATURES
 from oodguard.errors import BundleError, UsageError
-from oodguard.images import InputSpec, decode
-from oodguard_training.export import ExportError, export_guard
-from oodguard_training.fit import fit_folder
+from oodguard.images import InputSpec, decode, pixel_digest
+from oodguard_training import fit
+from oodguard_training.detectors.gaussians import Gaussians
+from oodguard_training.export import export_guard
+from oodguard_training.fitting.add_class import add_class
+from oodguard_training.fitting.memory import Memory
+from oodguard_training.graphs.tracing import ExportError
 from oodguard_training.restore import restore_guard
 from oodguard_training.tensors import to_images
 from tests.support.pictures import scene, write_classes
@@ -23,9 +28,11 @@ MARKUP = "<script>alert(1)"
 @pytest.fixture(scope="module")
 def fitted(tmp_path_factory):
     root = tmp_path_factory.mktemp("fit")
-    data = write_classes(root / "photos", {"train/a": 60, f"train/{MARKUP}": 60, "test/a": 10})
+    data = write_classes(
+        root / "photos", {"train/a": 40, "train/b": 40, f"train/{MARKUP}": 40, "test/a": 10}
+    )
     (data / "train" / "a" / "torn.jpg").write_bytes(b"")
-    return fit_folder(data, root / "models" / "shop", **TINY)
+    return fit(None, data, root / "models" / "shop", **TINY)
 
 
 def test_gamma_comes_from_held_out_photos_through_the_served_graph(fitted):
@@ -61,20 +68,57 @@ def test_the_bundle_holds_no_path_and_the_report_nothing_from_outside(fitted):
     report = fitted.report_path.read_text()
     assert fitted.report_path.parent == fitted.bundle.path.parent
     assert "torn.jpg" in report
+    assert "could pass for" in report
     assert "&lt;script&gt;" in report
     assert "<script" not in report
     assert set(re.findall(r'(?:src|href)="(\w+)', report)) == {"data"}
 
 
+def test_a_class_is_added_with_the_statistics_of_a_full_refit(fitted, tmp_path):
+    for seed in range(40):
+        (tmp_path / "yellow").mkdir(exist_ok=True)
+        scene(5000 + seed, tint=(200, 200, 60)).save(tmp_path / "yellow" / f"{seed}.png")
+    fresh = [scene(6000 + seed, tint=(200, 200, 60)) for seed in range(30)]
+    before = Guard.load(fitted.bundle.path)
+    assert np.mean([verdict.rejected for verdict in before.predict_many(fresh)]) > 0.5
+
+    result = oodguard("add-class", fitted.bundle.path, tmp_path / "yellow", "-o", tmp_path / "more")
+    assert "New classes" in result.stdout, result.stderr
+    after = Guard.load(tmp_path / "more")
+    verdicts = list(after.predict_many(fresh))
+    assert np.mean([v.label == "yellow" and not v.rejected for v in verdicts]) > 0.8
+    rescored = [v.ood_score for v in after.predict_many(p.path for p in fitted.dataset.calibration)]
+    tolerance = after.manifest.score_tolerance
+    assert sorted(rescored) == pytest.approx(after.calibration.scores, abs=tolerance)
+
+    spec, twin = after.manifest.input, restore_guard(after.bundle)
+    new = [decode(path, spec) for path in (tmp_path / "yellow").iterdir()]
+    new = [pixels for pixels in new if pixel_digest(pixels) in after.bundle.fitted]
+    pixels = np.stack([decode(photo.path, spec) for photo in fitted.dataset.train] + new)
+    labels = torch.tensor([photo.label for photo in fitted.dataset.train] + [3] * len(new))
+    final = twin.see(to_images(torch.from_numpy(pixels))).layers[-1]
+    refit = Gaussians.of(nn.functional.normalize(final), labels)
+    stored = Memory.from_file(after.bundle.read(FEATURES), twin.judge.widths).summary.gaussians
+    assert torch.allclose(stored.means, refit.means, atol=1e-5)
+    assert torch.allclose(stored.shrunk_covariance(), refit.shrunk_covariance(), atol=1e-7)
+
+    with pytest.raises(UsageError, match="already has these classes: yellow"):
+        add_class(tmp_path / "more", tmp_path / "yellow", tmp_path / "again")
+    (few := tmp_path / "few").mkdir()
+    scene(7000).save(few / "only.png")
+    with pytest.raises(UsageError, match="at least 22 are needed"):
+        add_class(fitted.bundle.path, few, tmp_path / "again")
+
+
 def test_an_existing_bundle_stops_the_job_before_any_work(fitted):
     with pytest.raises(BundleError, match="--overwrite"):
-        fit_folder("no such data", fitted.bundle.path)
+        fit(None, "no such data", fitted.bundle.path)
 
 
 def test_a_misspelt_backbone_gets_a_suggestion(tmp_path):
     data = write_classes(tmp_path / "photos", {"a": 30})
     with pytest.raises(UsageError, match=r"Did you mean resnet18\.a1_in1k"):
-        fit_folder(data, tmp_path / "out", backbone="resnet18.a1_in1kk")
+        fit(None, data, tmp_path / "out", backbone="resnet18.a1_in1kk")
     assert not (tmp_path / "out").exists()
 
 
@@ -99,7 +143,7 @@ def test_a_graph_whose_score_depends_on_the_batch_is_refused():
 
 
 def test_real_photos_with_the_fast_preset(real_photos, tmp_path):
-    summary = fit_folder(real_photos / "clothing", tmp_path / "clothes", preset="fast")
+    summary = fit(None, real_photos / "clothing", tmp_path / "clothes", preset="fast")
     assert summary.accuracy > 0.8
     assert summary.test_reject_rate < 0.12
     flowers = Guard.load(summary.bundle.path).predict_many(real_photos.glob("flowers/*/*.jpg"))

@@ -1,9 +1,24 @@
 """Offline tools that make and measure bundles. They need the extra `train`."""
 
 import os
+from typing import TYPE_CHECKING
 
 import oodguard  # noqa: F401  (switches onnxruntime's telemetry off before anything imports it)
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 # Threads that spin while they wait make torch ten times slower on a machine with other work.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+if TYPE_CHECKING:
+    from oodguard_training.fitting.job import fit
+
+__all__ = ["fit"]
+
+
+def __getattr__(name: str) -> object:
+    # Imported on first use: the CLI loads this package even where torch is not installed.
+    if name == "fit":
+        from oodguard_training.fitting.job import fit
+
+        return fit
+    raise AttributeError(f"module 'oodguard_training' has no attribute {name!r}")

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +13,25 @@ from oodguard.folders import find_images
 from oodguard.images import InputSpec, Pixels, decode, pixel_digest
 from oodguard.options import DEFAULT_REJECT_RATE
 from oodguard_training.copies import group_copies, sketch
-from oodguard_training.layout import Entry, read_layout
+from oodguard_training.layout import Entry, read_held_out, read_layout
 from oodguard_training.loading import parallel_map
 from oodguard_training.progress import say, track
 
-__all__ = ["Dataset", "Photo", "Skipped", "find_images", "hold_out", "read_dataset"]
+__all__ = [
+    "UNLABELLED",
+    "Dataset",
+    "Photo",
+    "Skipped",
+    "find_images",
+    "hold_out",
+    "read_dataset",
+    "read_photos",
+]
 
 CALIBRATION_SHARE = 0.2
 MOST_CALIBRATION_PHOTOS = 3000
 FEWEST_TRAINING_PHOTOS = 10
+UNLABELLED = -1
 SPLIT_ORDER = ("train", "val", "test")
 
 
@@ -68,37 +78,36 @@ def read_dataset(
     reject_rate: float = DEFAULT_REJECT_RATE,
     confidence: float | None = None,
     seed: int = 0,
+    calibration: Path | None = None,
+    train_is_seen: bool = False,
 ) -> Dataset:
-    """Read `root`, keep one of each photo, and set calibration photos aside."""
+    """Read `root`, keep one of each photo, and set calibration photos aside.
+
+    They come from the `val` split, topped up from the training photos. A `calibration` folder
+    takes the place of both. With `train_is_seen`, a network has been trained on the training
+    photos already, so they never calibrate.
+    """
     fewest_calibration = images_needed(reject_rate, confidence)
     entries, strays = read_layout(root)
+    if calibration is not None:
+        entries = [entry for entry in entries if entry.split != "val"]
+        entries += read_held_out(calibration, {entry.class_name for entry in entries})
+    if train_is_seen and not any(entry.split == "val" for entry in entries):
+        raise UsageError(
+            f"γ must come from photos that the classifier was not trained on: give {root} a "
+            "`val` split beside `train`, or pass --calibration DIR."
+        )
     entries.sort(key=lambda entry: SPLIT_ORDER.index(entry.split))
-    readable, unusable = _survey(entries, spec)
-    unusable += [Skipped(path, "It is not inside a class's folder.") for path in strays]
-    for skipped in unusable:
-        say(f"Skipped {skipped.path}: {skipped.reason}")
-    groups = _groups(readable)
-    copies = [
-        Skipped(copy.entry.path, f"A copy of {kept.entry.path.relative_to(root)}.")
-        for kept, *others in groups
-        for copy in others
-    ]
+    found = read_photos(entries, strays, spec)
+    train, val = found.train, found.calibration
 
-    classes = sorted({item.entry.class_name for item in readable if item.entry.split == "train"})
-    unknown = sorted({item.entry.class_name for item in readable} - set(classes))
-    if unknown:
-        raise UsageError(f"These classes have no readable training photo: {listing(unknown)}.")
-    label_of = {name: label for label, name in enumerate(classes)}
-    splits: dict[str, list[Photo]] = {split: [] for split in SPLIT_ORDER}
-    for kept, *others in groups:
-        label, digests = label_of[kept.entry.class_name], tuple(copy.digest for copy in others)
-        splits[kept.entry.split].append(Photo(kept.entry.path, label, kept.digest, digests))
-    train, val = splits["train"], splits["val"]
-    if emptied := sorted(set(range(len(classes))) - {photo.label for photo in train}):
-        names = listing([classes[label] for label in emptied])
-        raise UsageError(f"These classes hold only copies of other classes' photos: {names}.")
-
-    fewest_train = max(FEWEST_TRAINING_PHOTOS, 2 * len(classes))
+    may_top_up = calibration is None and not train_is_seen
+    if not may_top_up and len(val) < fewest_calibration:
+        raise UsageError(
+            f"Too few images: {len(val)} calibration photos are readable and not copies of "
+            f"training photos, and a reject rate of {reject_rate:g} needs {fewest_calibration}."
+        )
+    fewest_train = max(FEWEST_TRAINING_PHOTOS, 2 * len(found.classes))
     missing = max(0, fewest_train + max(0, fewest_calibration - len(val)) - len(train))
     if missing:
         usable = len(train) + len(val)
@@ -109,9 +118,37 @@ def read_dataset(
         )
     share = math.ceil(CALIBRATION_SHARE * (len(train) + len(val)))
     wanted = max(min(share, MOST_CALIBRATION_PHOTOS), fewest_calibration)
-    train, topping = hold_out(train, min(wanted - len(val), len(train) - fewest_train), seed)
+    spare = len(train) - fewest_train if may_top_up else 0
+    train, topping = hold_out(train, min(wanted - len(val), spare), seed)
     val = hold_out(val, max(wanted, MOST_CALIBRATION_PHOTOS), seed, spare_last=False)[1]
-    return Dataset(classes, train, val + topping, splits["test"], unusable, copies)
+    return replace(found, train=train, calibration=val + topping)
+
+
+def read_photos(entries: list[Entry], strays: list[Path], spec: InputSpec) -> Dataset:
+    """Check and label the photos, in their folders' splits. Of copies, the first is kept."""
+    readable, unusable = _survey(entries, spec)
+    unusable += [Skipped(path, "It is not inside a class's folder.") for path in strays]
+    for skipped in unusable:
+        say(f"Skipped {skipped.path}: {skipped.reason}")
+    groups = _groups(readable)
+    copies = [
+        Skipped(copy.entry.path, f"A copy of {Path(*kept.entry.path.parts[-3:])}.")
+        for kept, *others in groups
+        for copy in others
+    ]
+    named = [item.entry for item in readable if item.entry.class_name]
+    classes = sorted({entry.class_name for entry in named if entry.split == "train"})
+    if unknown := sorted({entry.class_name for entry in named} - set(classes)):
+        raise UsageError(f"These classes have no readable training photo: {listing(unknown)}.")
+    label_of = {"": UNLABELLED} | {name: label for label, name in enumerate(classes)}
+    splits: dict[str, list[Photo]] = {split: [] for split in SPLIT_ORDER}
+    for kept, *others in groups:
+        label, digests = label_of[kept.entry.class_name], tuple(copy.digest for copy in others)
+        splits[kept.entry.split].append(Photo(kept.entry.path, label, kept.digest, digests))
+    if emptied := sorted(set(range(len(classes))) - {photo.label for photo in splits["train"]}):
+        names = listing([classes[label] for label in emptied])
+        raise UsageError(f"These classes hold only copies of other classes' photos: {names}.")
+    return Dataset(classes, splits["train"], splits["val"], splits["test"], unusable, copies)
 
 
 def hold_out(

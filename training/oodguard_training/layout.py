@@ -56,6 +56,22 @@ def read_layout(root: Path) -> tuple[list[Entry], list[Path]]:
     return entries, strays
 
 
+def read_held_out(folder: Path, classes: set[str]) -> list[Entry]:
+    """Take every image below `folder` as `val`. Those outside a class's folder get no name."""
+    paths = find_images(folder)
+    if not paths:
+        raise UsageError(f"There are no images in {folder}.")
+    tops = [class_name(path.relative_to(folder).parts[0]) for path in paths]
+    if classes.intersection(tops):
+        folders = {top for top, path in zip(tops, paths, strict=True) if path.parent != folder}
+        if foreign := sorted(folders - classes):
+            raise UsageError(f"{folder} has classes that the data lacks: {listing(foreign)}.")
+    return [
+        Entry(path, "val", top if top in classes else "")
+        for path, top in zip(paths, tops, strict=True)
+    ]
+
+
 def _split_wrapper(folders: list[tuple[str, ...]]) -> str | None:
     """Find the lone folder that unpacking an archive leaves around `train/class/`."""
     tops = {parts[0] for parts in folders if parts}

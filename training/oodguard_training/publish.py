@@ -1,5 +1,6 @@
 """The last step of every job: export a torch guard, calibrate its graph, write the bundle."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -8,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors.torch import save
-from torch import nn
+from torch import Tensor, nn
 
 from oodguard import bundle as files
 from oodguard.bundle import Bundle, array_file, checksum, write_bundle
@@ -65,34 +67,64 @@ def publish(
     model = export_guard(guard, spec, first, half=half)
     engine = Engine(model, spec, "cpu" if device == "cpu" else "auto")
     logits, scores = run_graph(engine, chain([first], batches))
-    calibrated = Calibration.at_rate(scores, reject_rate, confidence)
+    contents = {files.MODEL: model}
+    if not serving_only:
+        contents[files.WEIGHTS] = tensor_file(guard.state_dict(), half=half)
+    bundle = write_calibrated(
+        output,
+        contents,
+        Calibration.at_rate(scores, reject_rate, confidence),
+        classes=classes,
+        spec=spec,
+        method=method,
+        logits=logits,
+        fitted=fitted,
+        architecture=architecture,
+        provenance=provenance,
+        overwrite=overwrite,
+    )
+    return Published(bundle, engine, logits, scores)
 
+
+def write_calibrated(
+    output: Path,
+    contents: Mapping[str, bytes],
+    calibration: Calibration,
+    *,
+    classes: Sequence[str],
+    spec: InputSpec,
+    method: str,
+    logits: Floats | None,
+    fitted: Iterable[int],
+    architecture: Mapping[str, Any],
+    provenance: Mapping[str, Any],
+    overwrite: bool,
+) -> Bundle:
+    """Write a graph and its γ as a bundle. `logits` give the mix of classes to expect, if known."""
     contents = {
-        files.MODEL: model,
-        files.SCORES: array_file(calibrated.scores),
+        **contents,
+        files.SCORES: array_file(calibration.scores),
         files.FITTED: array_file(np.unique(np.fromiter(fitted, np.uint64))),
     }
-    if not serving_only:
-        contents[files.WEIGHTS] = _weights_file(guard, half=half)
+    counts = None if logits is None else np.bincount(logits.argmax(1), minlength=len(classes))
     manifest = Manifest(
         name=printable(output.resolve().name),
         classes=list(classes),
         input=spec,
         method=method,
         calibration=CalibrationRecord(
-            threshold=calibrated.threshold,
-            reject_rate=reject_rate,
-            confidence=confidence,
-            n=len(scores),
-            class_counts=np.bincount(logits.argmax(1), minlength=len(classes)).tolist(),
+            threshold=calibration.threshold,
+            reject_rate=calibration.reject_rate,
+            confidence=calibration.confidence,
+            n=len(calibration.scores),
+            class_counts=None if counts is None else counts.tolist(),
         ),
-        score_tolerance=_score_tolerance(scores),
+        score_tolerance=score_tolerance(calibration.scores),
         checksums={name: checksum(content) for name, content in contents.items()},
-        architecture=Architecture.model_validate(architecture),
+        architecture=Architecture.model_validate_json(json.dumps(architecture)),
         provenance={**provenance, "versions": {name: version(name) for name in LIBRARIES}},
     )
-    bundle = write_bundle(output, manifest, contents, overwrite=overwrite)
-    return Published(bundle, engine, logits, scores)
+    return write_bundle(output, manifest, contents, overwrite=overwrite)
 
 
 def run_graph(engine: Engine, batches: Iterable[Pixels]) -> tuple[Floats, Floats]:
@@ -101,14 +133,14 @@ def run_graph(engine: Engine, batches: Iterable[Pixels]) -> tuple[Floats, Floats
     return np.concatenate(logits), np.concatenate(scores)
 
 
-def _score_tolerance(scores: Floats) -> float:
+def score_tolerance(scores: NDArray[np.floating]) -> float:
     """A thousandth of the scores' spread, plus what single precision loses at their size."""
     return float(1e-3 * scores.std() + 1e-4 * np.abs(scores).max())
 
 
-def _weights_file(guard: nn.Module, *, half: bool) -> bytes:
-    def stored(tensor: Any) -> Any:
+def tensor_file(tensors: Mapping[str, Tensor], *, half: bool = False) -> bytes:
+    def stored(tensor: Tensor) -> Tensor:
         halved = half and tensor.is_floating_point() and tensor.ndim > 1
         return (tensor.half() if halved else tensor).contiguous().clone()
 
-    return save({name: stored(tensor) for name, tensor in guard.state_dict().items()})
+    return save({name: stored(tensor) for name, tensor in tensors.items()})

@@ -11,7 +11,7 @@ from oodguard.errors import BundleError, UsageError
 # A manifest picks from this table, so a bundle can never name code to run.
 BUILDERS = {
     "trained": "oodguard_training.architectures.guards:build_guard",
-    "features": "oodguard_training.feature_guard:build",
+    "features": "oodguard_training.fitting.guard:build",
 }
 
 

@@ -1,8 +1,5 @@
 """Where decoded pixels meet torch."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor
 
@@ -19,13 +16,3 @@ def torch_device(device: Device) -> torch.device:
     if device == "cuda" and not torch.cuda.is_available():
         raise DeviceError("CUDA is not usable: torch sees no GPU.")
     return torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
-
-
-@contextmanager
-def torch_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

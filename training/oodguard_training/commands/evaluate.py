@@ -1,6 +1,8 @@
 """`oodguard evaluate`."""
 
 import os
+from dataclasses import asdict
+from json import dumps, loads
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +15,7 @@ from oodguard.options import Device
 from oodguard_training.evaluation.effort import Effort, Family
 
 EFFORT = "Effort"
+ADVERSARIAL = "adversarial"
 LIST_OPTIONS = ("--ood", "--family", "--apart")
 # Wide enough that no row wraps when the tables go to a file or a pipe.
 PIPED_WIDTH = 140
@@ -23,10 +26,16 @@ def evaluate(
     id_folder: Annotated[
         Path, Option("--id", metavar="DIR", help="Held-out ID photos, as class/image.")
     ],
-    ood: Annotated[list[Path], Option(metavar="DIR...", help="Folders of OOD images.")],
+    ood: Annotated[
+        list[Path] | None, Option(metavar="DIR...", help="Folders of OOD images.")
+    ] = None,
     family: Annotated[
         list[str] | None,
-        Option(metavar="NAME...", help=f"{', '.join(Family)} or all. natural always runs."),
+        Option(metavar="NAME...", help=f"{', '.join(Family)} or all; and {ADVERSARIAL}."),
+    ] = None,
+    reference: Annotated[
+        Path | None,
+        Option(metavar="DIR", help=f"Training photos for {ADVERSARIAL}; else half of --id."),
     ] = None,
     apart: Annotated[
         list[str] | None, Option(metavar="NAME...", help="OOD sets to leave out of the mean.")
@@ -75,31 +84,49 @@ def evaluate(
     for output in filter(None, (json, report)):
         _check_writable(output)
 
-    from oodguard_training.evaluate import evaluate as run
-    from oodguard_training.evaluation.report import write_evaluation_report
-    from oodguard_training.evaluation.tables import print_evaluation
-    from oodguard_training.progress import say
+    families = [name for name in family or () if name != ADVERSARIAL]
+    adversarial = ADVERSARIAL in (family or ())
+    if not ood and (families or not adversarial):
+        raise UsageError(f"Give one or more OOD folders with --ood; only {ADVERSARIAL} needs none.")
 
-    evaluation = run(
-        bundle,
-        id_folder,
-        ood,
-        family or (),
-        effort,
-        apart=apart or (),
-        add_strong=strong,
-        skip_unusable=skip_unusable,
-        device=device,
-        batch_size=batch_size,
-    )
-    if json:
-        json.write_text(evaluation.to_json(), encoding="utf-8")
+    from oodguard.bundle import Bundle
+    from oodguard_training.evaluate import evaluate as run
+    from oodguard_training.evaluation.adversarial import adversarial_table, evaluate_adversarial
+    from oodguard_training.evaluation.report import write_evaluation_report
+    from oodguard_training.evaluation.tables import print_evaluation, print_table
+    from oodguard_training.progress import say
+    from oodguard_training.restore import restore_guard
+
     console = Console()
     if not console.is_terminal:
         console.width = PIPED_WIDTH
-    print_evaluation(evaluation, console)
-    write_evaluation_report(evaluation, report)
-    say(f"Report: {report}")
+    figures: dict[str, Any] = {"effort": asdict(effort)}
+    if adversarial:
+        opened = Bundle.open(bundle)
+        guard, spec, classes = restore_guard(opened), opened.manifest.input, opened.manifest.classes
+        rows = evaluate_adversarial(guard, spec, classes, id_folder, reference, effort, device)
+        print_table(adversarial_table(rows), console)
+        figures[ADVERSARIAL] = [asdict(row) for row in rows]
+    if ood:
+        evaluation = run(
+            bundle,
+            id_folder,
+            ood,
+            families,
+            effort,
+            apart=apart or (),
+            add_strong=strong,
+            skip_unusable=skip_unusable,
+            device=device,
+            batch_size=batch_size,
+        )
+        figures |= loads(evaluation.to_json())
+    if json:
+        json.write_text(dumps(figures, indent=2) + "\n", encoding="utf-8")
+    if ood:
+        print_evaluation(evaluation, console)
+        write_evaluation_report(evaluation, report)
+        say(f"Report: {report}")
 
 
 class _ListOptionsCommand(TyperCommand):

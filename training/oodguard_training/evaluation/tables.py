@@ -71,15 +71,19 @@ def footnotes(evaluation: Evaluation) -> list[str]:
 
 def print_evaluation(evaluation: Evaluation, console: Console) -> None:
     for table in main_tables(evaluation):
-        shown = _for_terminal(table, narrow=False)
-        unbounded = console.options.update_width(10 * console.width)
-        if console.measure(shown, options=unbounded).maximum > console.width:
-            shown = _for_terminal(table, narrow=True)
-        console.print(Text(table.title, style="bold"), shown, "")
+        print_table(table, console)
     for line in footnotes(evaluation):
         console.print(Text(line, style="dim"))
     for note in evaluation.notes:
         console.print(Text(note, style="yellow"))
+
+
+def print_table(table: Table, console: Console) -> None:
+    shown = _for_terminal(table, narrow=False)
+    unbounded = console.options.update_width(10 * console.width)
+    if console.measure(shown, options=unbounded).maximum > console.width:
+        shown = _for_terminal(table, narrow=True)
+    console.print(Text(table.title, style="bold"), shown, "")
 
 
 def _for_terminal(table: Table, *, narrow: bool) -> RichTable:

@@ -4,12 +4,17 @@ The penalty and the temperature are both chosen on cross-validated logits of the
 so the photos that calibrate γ play no part.
 """
 
+import math
 from typing import Self
 
 import torch
 from scipy.optimize import minimize_scalar
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
+
+from oodguard_training.detectors.base import Fitted
+from oodguard_training.detectors.gaussians import Gaussians
+from oodguard_training.detectors.summary import Summary, balanced_sample
 
 PENALTIES = (1.0, 0.1, 0.01)
 FOLDS = 3
@@ -17,39 +22,50 @@ MOST_TUNING_PHOTOS = 10_000
 STEPS = 60
 
 
-class LinearHead(nn.Module):
-    """Class logits from the direction of the features."""
+class LinearHead(Fitted):
+    """Class logits from L2-normalised features."""
 
-    def __init__(self, width: int, class_count: int) -> None:
-        super().__init__()
-        self.linear = nn.Linear(width, class_count).requires_grad_(False)
+    weight: Tensor
+    bias: Tensor
 
-    def forward(self, features: Tensor) -> Tensor:
-        logits: Tensor = self.linear(functional.normalize(features))
-        return logits
+    def forward(self, directions: Tensor) -> Tensor:
+        return functional.linear(directions, self.weight, self.bias)
 
     def fit(self, features: Tensor, labels: Tensor) -> Self:
-        class_count = self.linear.out_features
-        inputs = functional.normalize(features)
+        class_count, inputs = int(labels.max()) + 1, functional.normalize(features)
         centre = inputs.mean(0)
+        inputs -= centre
         # Unit spread makes one grid of penalties suit every backbone.
-        spread = (inputs - centre).square().sum(1).mean().sqrt().clamp_min(1e-6)
-        inputs = (inputs - centre) / spread
+        spread = (inputs.norm() / math.sqrt(len(inputs))).clamp_min(1e-6)
+        inputs /= spread
         penalty, sharpness = _tune(inputs, labels, class_count)
         solution = _regress(inputs, labels, penalty, _zeros(inputs, class_count)) * sharpness
         weight = solution[:-1].T / spread
-        self.linear.weight.copy_(weight)
-        self.linear.bias.copy_(solution[-1] - weight @ centre)
-        return self
+        return self.keep(weight=weight, bias=solution[-1] - weight @ centre)
+
+    def fit_generative(self, summary: Summary) -> Self:
+        """Label by the nearest Gaussian instead (Lee et al. 2018), which needs no training."""
+        directions, labels = functional.normalize(summary.layers[-1]), summary.labels
+        held = torch.ones(len(labels), dtype=torch.bool)
+        held[balanced_sample(labels, 2 * len(labels) // 3)] = False
+        self._fit_gaussians(Gaussians.of(directions[~held], labels[~held]))
+        sharpness = _best_sharpness(self(directions[held]), labels[held])[1]
+        self._fit_gaussians(summary.gaussians)
+        return self.keep(weight=self.weight * sharpness, bias=self.bias * sharpness)
+
+    def _fit_gaussians(self, gaussians: Gaussians) -> None:
+        offsets = gaussians.means - gaussians.centre
+        weight = torch.linalg.solve(gaussians.shrunk_covariance(), offsets.T).T
+        self.keep(weight=weight, bias=-(weight * (gaussians.centre + offsets / 2)).sum(1))
 
 
 def _tune(inputs: Tensor, labels: Tensor, class_count: int) -> tuple[float, float]:
     """Return the penalty and inverse temperature with the lowest held-out cross-entropy."""
     sample = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    sample = sample[:MOST_TUNING_PHOTOS].to(labels.device)
+    sample = sample[:MOST_TUNING_PHOTOS]
     sample = sample[labels[sample].argsort(stable=True)]
     inputs, labels = inputs[sample], labels[sample]
-    fold_of = torch.arange(len(labels), device=labels.device) % FOLDS
+    fold_of = torch.arange(len(labels)) % FOLDS
     logits = inputs.new_empty(len(PENALTIES), len(labels), class_count)
     for fold in range(FOLDS):
         held = fold_of == fold
@@ -68,13 +84,12 @@ def _best_sharpness(logits: Tensor, labels: Tensor) -> tuple[float, float]:
     # Platt's smoothing: n photos with no error justify odds of about n to 1, not certainty.
     smoothing = 1 / (len(labels) + 2)
 
-    def loss(sharpness: float) -> float:
-        return float(
-            functional.cross_entropy(logits * sharpness, labels, label_smoothing=smoothing)
-        )
+    def loss(log_sharpness: float) -> float:
+        scaled = logits * math.exp(log_sharpness)
+        return float(functional.cross_entropy(scaled, labels, label_smoothing=smoothing))
 
-    result = minimize_scalar(loss, bounds=(0.05, 20), method="bounded")
-    return float(result.fun), float(result.x)
+    result = minimize_scalar(loss, bounds=(-9, 3), method="bounded", options={"xatol": 0.01})
+    return float(result.fun), math.exp(result.x)
 
 
 @torch.enable_grad()

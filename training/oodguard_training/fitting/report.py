@@ -10,7 +10,8 @@ from scipy.stats import binom
 
 from oodguard.bundle import Bundle
 from oodguard.images import decode
-from oodguard_training.data import Dataset, Photo
+from oodguard_training.data import UNLABELLED, Dataset, Photo
+from oodguard_training.detectors.auto.selection import Selection
 from oodguard_training.loading import pixel_batches
 from oodguard_training.publish import Published, run_graph
 from oodguard_training.report import (
@@ -43,6 +44,7 @@ class FitSummary:
     dataset: Dataset
     predicted: NDArray[np.intp]
     scores: NDArray[np.float64]
+    selection: Selection | None = None
 
     @property
     def report_path(self) -> Path:
@@ -58,10 +60,11 @@ class FitSummary:
         return "test" if self.dataset.test else "calibration"
 
     @property
-    def accuracy(self) -> float:
-        """On the test split if there is one, else on the calibration photos."""
+    def accuracy(self) -> float | None:
+        """On the test split if there is one, else on the calibration photos that have a class."""
         first = len(self.dataset.calibration) if self.dataset.test else 0
-        return float((self.predicted == self._labels)[first:].mean())
+        labels = self._labels[first:]
+        return _share((self.predicted[first:] == labels)[labels != UNLABELLED])
 
     @property
     def test_reject_rate(self) -> float | None:
@@ -78,8 +81,9 @@ class FitSummary:
     def class_rows(self) -> list[ClassRow]:
         trained_on = np.bincount([photo.label for photo in self.dataset.train])
         labels, rate, rows = self._labels, self.bundle.calibration.reject_rate, []
+        grouped = np.where(labels == UNLABELLED, self.predicted, labels)
         for label, name in enumerate(self.dataset.classes):
-            rejected = self._rejected[labels == label]
+            rejected = self._rejected[grouped == label]
             surprise = binom.sf(rejected.sum() - 1, len(rejected), rate)
             rows.append(
                 ClassRow(
@@ -96,41 +100,48 @@ class FitSummary:
     def lines(self) -> list[str]:
         dataset, calibration = self.dataset, self.bundle.calibration
         low, high = calibration.interval()
+        chosen = f": {self.selection.chosen}" if self.selection else ""
         lines = [
             f"Bundle       {self.bundle.path}",
             f"Photos       {len(dataset.train)} to fit, {len(dataset.calibration)} to calibrate, "
             f"{len(dataset.test)} to test; classes: {len(dataset.classes)}",
             f"Left out     {len(dataset.unusable)} unusable, {len(dataset.copies)} copies",
-            f"Accuracy     {self.accuracy:.1%} on the {self.accuracy_split} photos",
+            f"Detector     {self.bundle.manifest.method}{chosen}",
             f"Threshold    {calibration.threshold:.6g}, to reject "
             f"{calibration.reject_rate * 100:g}% of photos like these "
             f"(true rate {low:.1%} to {high:.1%})",
         ]
+        if self.accuracy is not None:
+            lines.append(f"Accuracy     {self.accuracy:.1%} on the {self.accuracy_split} photos")
         if self.test_reject_rate is not None:
             lines.append(f"Rejected     {self.test_reject_rate:.1%} of the test photos")
         lines += [
-            f"Uneven       {row.reject_rate:.0%} of the class {row.name} is rejected"
+            f"Uneven       {row.reject_rate:.0%} of {row.name} is rejected; see --per-class"
             for row in self.class_rows()
             if row.over_rejected
         ]
         return [*lines, f"Report       {self.report_path}"]
 
 
-def summarise(dataset: Dataset, published: Published) -> FitSummary:
+def summarise(dataset: Dataset, published: Published, selection: Selection | None) -> FitSummary:
     logits, scores = published.logits, published.scores
     if dataset.test:
         paths, spec = [photo.path for photo in dataset.test], published.bundle.manifest.input
         tested = run_graph(published.engine, pixel_batches(paths, spec, "Testing"))
         logits, scores = np.concatenate([logits, tested[0]]), np.concatenate([scores, tested[1]])
-    return FitSummary(published.bundle, dataset, logits.argmax(1), scores.astype(np.float64))
+    predicted = logits.argmax(1)
+    return FitSummary(published.bundle, dataset, predicted, scores.astype(np.float64), selection)
 
 
 def write_fit_report(summary: FitSummary, root: Path) -> None:
+    def shown(path: Path) -> Path:
+        return path.relative_to(root) if path.is_relative_to(root) else Path(*path.parts[-2:])
+
     manifest, photos = summary.bundle.manifest, summary.held_out
     least_typical = [
         {
             "uri": thumbnail_uri(decode(photos[index].path, manifest.input)),
-            "path": photos[index].path.relative_to(root),
+            "path": shown(photos[index].path),
             "predicted": manifest.classes[summary.predicted[index]],
             "score": summary.scores[index],
         }
@@ -144,7 +155,7 @@ def write_fit_report(summary: FitSummary, root: Path) -> None:
         calibration=summary.bundle.calibration,
         histogram=figure_uri(_histogram(summary)),
         least_typical=least_typical,
-        root=root,
+        shown=shown,
     )
 
 

@@ -1,0 +1,1 @@
+"""`fit` and `add-class`: a classifier head and an OOD score on a frozen network."""

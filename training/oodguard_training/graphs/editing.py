@@ -1,0 +1,130 @@
+"""Operations on ONNX graphs that keep what they compute."""
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from google.protobuf.message import Message
+from onnx import compose, helper, numpy_helper, version_converter
+
+OPSET, IR_VERSION = 20, 10
+SMALLEST_HALVED_TENSOR = 1024
+
+
+def make_model(graph: onnx.GraphProto) -> onnx.ModelProto:
+    opsets = [helper.make_opsetid("", OPSET)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    return next(int(each.version) for each in model.opset_import if each.domain in ("", "ai.onnx"))
+
+
+def strip_metadata(message: Message) -> None:
+    """Drop the stack traces that exporters embed: they hold the paths of a machine."""
+    for field, value in message.ListFields():
+        if field.name in ("metadata_props", "doc_string"):
+            message.ClearField(field.name)
+        elif field.message_type is not None:
+            for child in [value] if isinstance(value, Message) else value:
+                strip_metadata(child)
+
+
+def store_in_half(model: onnx.ModelProto) -> None:
+    """Replace each large weight by a half-precision one and a cast, which folds at load."""
+    for tensor in model.graph.initializer:
+        weights = numpy_helper.to_array(tensor)
+        if weights.dtype != np.float32 or weights.size < SMALLEST_HALVED_TENSOR:
+            continue
+        if np.abs(weights).max() < np.finfo(np.float16).max:
+            name = tensor.name
+            tensor.CopyFrom(numpy_helper.from_array(weights.astype(np.float16), f"{name}.half"))
+            cast = helper.make_node("Cast", [tensor.name], [name], to=onnx.TensorProto.FLOAT)
+            model.graph.node.insert(0, cast)
+
+
+def chain(first: onnx.ModelProto, second: onnx.ModelProto, prefix: str) -> onnx.ModelProto:
+    """Feed the first model's outputs to the second, whose inner names all get `prefix`."""
+    opset = max(opset_of(first), opset_of(second))
+    first, second = (
+        model if opset_of(model) == opset else version_converter.convert_version(model, opset)
+        for model in (first, second)
+    )
+    tail = compose.add_prefix_graph(second.graph, prefix)
+    joined = onnx.ModelProto()
+    joined.CopyFrom(first)
+    joined.ir_version = max(first.ir_version, second.ir_version)
+    graph = joined.graph
+    for given, taken in zip(first.graph.output, tail.input, strict=True):
+        graph.node.append(helper.make_node("Identity", [given.name], [taken.name]))
+    graph.node.extend(tail.node)
+    graph.initializer.extend(tail.initializer)
+    for inner, outer in zip(tail.output, second.graph.output, strict=True):
+        graph.node.append(helper.make_node("Identity", [inner.name], [outer.name]))
+    del graph.output[:]
+    graph.output.extend(second.graph.output)
+    domains = {each.domain for each in joined.opset_import}
+    joined.opset_import.extend(each for each in second.opset_import if each.domain not in domains)
+    return joined
+
+
+def unchain(model: onnx.ModelProto, prefix: str, output: onnx.ValueInfoProto) -> None:
+    """Undo `chain`: drop what has `prefix`, and end the graph at `output`."""
+    graph = model.graph
+    nodes = [node for node in graph.node if not _is_chained(node, prefix)]
+    weights = [tensor for tensor in graph.initializer if not tensor.name.startswith(prefix)]
+    del graph.node[:], graph.initializer[:], graph.output[:]
+    graph.node.extend(nodes)
+    graph.initializer.extend(weights)
+    graph.output.append(output)
+
+
+def tail_of(model: onnx.ModelProto, prefix: str, source: onnx.ValueInfoProto) -> onnx.ModelProto:
+    """Return what `unchain` drops, as a graph that takes `source`."""
+    graph = model.graph
+    nodes = [node for node in graph.node if _is_chained(node, prefix)]
+    weights = [tensor for tensor in graph.initializer if tensor.name.startswith(prefix)]
+    tail = helper.make_graph(nodes, "tail", [source], graph.output, weights)
+    return helper.make_model(tail, opset_imports=model.opset_import, ir_version=model.ir_version)
+
+
+def _is_chained(node: onnx.NodeProto, prefix: str) -> bool:
+    return any(name.startswith(prefix) for name in (*node.input, *node.output))
+
+
+def cpu_session(model: onnx.ModelProto) -> ort.InferenceSession:
+    """Run a graph that is not a whole guard, which the engine would refuse."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def loop_over_batch(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Make a graph for one image take any number, by running it on each in turn."""
+    body = compose.add_prefix_graph(model.graph, "one/")
+    [source], results = model.graph.input, model.graph.output
+    inner_source = body.input[0].name
+    inner_results = [result.name for result in body.output]
+    body.initializer.append(numpy_helper.from_array(np.zeros(1, np.int64), "one/batch_axis"))
+    body.node.insert(0, helper.make_node("Unsqueeze", ["row", "one/batch_axis"], [inner_source]))
+    del body.input[:], body.output[:]
+    body.input.append(_with_batch(source, "row", []))
+    for inner, result in zip(inner_results, results, strict=True):
+        body.node.append(helper.make_node("Squeeze", [inner, "one/batch_axis"], [f"{inner}/row"]))
+        body.output.append(_with_batch(result, f"{inner}/row", []))
+    scan = helper.make_node(
+        "Scan", [source.name], [result.name for result in results], body=body, num_scan_inputs=1
+    )
+    graph = helper.make_graph(
+        [scan],
+        "each_image",
+        [_with_batch(source, source.name, ["batch"])],
+        [_with_batch(result, result.name, ["batch"]) for result in results],
+    )
+    return helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
+
+
+def _with_batch(value: onnx.ValueInfoProto, name: str, batch: list[str]) -> onnx.ValueInfoProto:
+    tensor = value.type.tensor_type
+    shape = [*batch, *(dimension.dim_value for dimension in tensor.shape.dim[1:])]
+    return helper.make_tensor_value_info(name, tensor.elem_type, shape)
