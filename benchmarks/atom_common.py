@@ -1,0 +1,49 @@
+"""Where the ATOM benchmarks find their sets, and how they print a row."""
+
+import argparse
+from collections.abc import Iterable
+from pathlib import Path
+
+from oodguard_training.evaluate import Evaluation
+
+TINY_IMAGENET = Path("tiny/tiny-imagenet-200/train")
+OVERLAP = Path(__file__).with_name("atom_overlap.txt")
+OOD_SETS = {"MiniPlaces": "places/data/images/val", "Textures": "textures", "MNIST": "mnist/test"}
+CONDITIONS = {
+    "Natural": ("natural", None),
+    "Corruption": ("corruption", None),
+    "L∞": ("linf", None),
+    "Compositional": ("compositional", None),
+    "Strong 2/255": ("strong", 2),
+    "Strong 8/255": ("strong", 8),
+}
+
+
+def argument_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path, help="the folder of sets that docs/atom.md lays out")
+    return parser
+
+
+def ood_folders(data: Path) -> dict[str, Path]:
+    return {name: data / folder for name, folder in OOD_SETS.items()}
+
+
+def accepted(evaluation: Evaluation, ood_set: str | None = None) -> dict[str, float]:
+    """OOD accepted at 5% ID rejected, in percent, for one set or the mean."""
+    return {
+        title: 100 * evaluation.figures(family, ood_set, radius).accepted_at_5.value
+        for title, (family, radius) in CONDITIONS.items()
+    }
+
+
+def table_row(cells: Iterable[object]) -> str:
+    texts = (f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells)
+    return f"| {' | '.join(texts)} |"
+
+
+def print_table(rows: list[dict[str, object]]) -> None:
+    print(table_row(rows[0]), table_row("---" for _ in rows[0]), sep="\n")
+    for row in rows:
+        print(table_row(row.values()))
+    print()

@@ -1,0 +1,161 @@
+"""Train every method on the same small budget, and measure each in the same way.
+
+A finished row is kept in the work folder, so the benchmark can be stopped and run again.
+"""
+
+import json
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from scipy.ndimage import gaussian_filter
+
+from benchmarks.atom_common import (
+    OVERLAP,
+    TINY_IMAGENET,
+    accepted,
+    argument_parser,
+    ood_folders,
+    print_table,
+)
+from oodguard_training.evaluate import Effort, evaluate
+from oodguard_training.objectives import OBJECTIVES
+from oodguard_training.train import Material, plan, publish_guards, read_material, train_stage
+from oodguard_training.trainer.plan import Request
+from oodguard_training.trainer.recipe import Mining, Recipe, paper_recipe
+from oodguard_training.trainer.team import join_team
+
+# Budgets count passes of one image through the network, which no machine's load can change.
+FORWARD, ATTACK_STEP, TRAINING_STEP = 1, 2, 3
+SCORED_IMAGES = 500
+NOISE_IMAGES = 100
+
+
+@dataclass(frozen=True)
+class Run:
+    method: str
+    adjust: Callable[[Recipe], Recipe] = lambda recipe: recipe
+    data: str = "cifar10"
+    passes: int = 250_000
+    attacked_images: int = 50
+
+
+def mined(quantile: float, recipe: Recipe) -> Recipe:
+    return replace(recipe, mining=Mining(recipe.mining.candidates, quantile))
+
+
+def paper_objective(recipe: Recipe) -> Recipe:
+    """The paper's batch, mining, attack and augmentation, with our optimiser and schedule.
+
+    Its own SGD schedule needs far more steps than these budgets, and would be a weaker rival.
+    """
+    paper = paper_recipe("atom", classes=10, photos=50_000)
+    kept = ("inliers", "outliers", "outlier_weight", "mining", "attack", "augmentation")
+    return replace(recipe, round_steps=32, **{name: getattr(paper, name) for name in kept})
+
+
+RUNS = {
+    **{method: Run(method) for method in OBJECTIVES},
+    "ntom-random": Run("ntom", lambda recipe: replace(recipe, mining=Mining())),
+    **{f"ntom-q{q}": Run("ntom", partial(mined, q)) for q in (0, 0.5)},
+    "atom-cifar100": Run("atom", data="cifar100"),
+    "long-default": Run("atom", passes=1_200_000, attacked_images=200),
+    "long-paper": Run("atom", paper_objective, passes=1_200_000, attacked_images=200),
+}
+
+
+def passes_per_step(method: str, recipe: Recipe) -> float:
+    images, attack = recipe.inliers + recipe.outliers, recipe.attack
+    if method == "rotation":
+        return 4 * images * TRAINING_STEP
+    if method == "rowl":
+        return images * (2 * TRAINING_STEP + attack.steps * ATTACK_STEP)
+    attacking = attack.share * recipe.outliers * (attack.steps * ATTACK_STEP + 2 * FORWARD)
+    candidates = recipe.mining.candidates * recipe.outliers / attack.visits
+    return images * TRAINING_STEP + attacking + (recipe.mining.candidates > 1) * candidates
+
+
+def noise_folders(work: Path) -> dict[str, Path]:
+    """The three synthetic sets of the Outlier Exposure paper."""
+    rng, shape = np.random.default_rng(0), (NOISE_IMAGES, 32, 32, 3)
+    blobs = gaussian_filter(rng.binomial(1, 0.7, shape).astype(float), (0, 1.5, 1.5, 0))
+    sets = {
+        "Gaussian": rng.normal(0.5, 0.25, shape).clip(0, 1),
+        "Rademacher": rng.integers(0, 2, shape),
+        "Blob": np.where(blobs < 0.75, 0, blobs),
+    }
+    for name, images in sets.items():
+        (work / name).mkdir(parents=True, exist_ok=True)
+        for number, image in enumerate(images):
+            Image.fromarray((255 * image).astype(np.uint8)).save(work / name / f"{number}.png")
+    return {name: work / name for name in sets}
+
+
+def request_for(method: str, id_set: str, data: Path, work: Path) -> Request:
+    pool = (data / TINY_IMAGENET,) if OBJECTIVES[method].outliers != "unused" else ()
+    return Request(method, data / id_set, work, pool, OVERLAP, network="tiny", overwrite=True)
+
+
+@cache
+def material_for(id_set: str, data: Path, work: Path) -> Material:
+    return read_material(request_for("atom", id_set, data, work))
+
+
+def measure(name: str, run: Run, data: Path, work: Path) -> dict[str, object]:
+    request = request_for(run.method, run.data, data, work / name)
+    material = material_for(run.data, data, work)
+    if run.method == "ceda":  # As published: on noise, with no pool.
+        material = replace(material, training=replace(material.training, outliers=None))
+    (stage,) = plan(request, material)
+    recipe = run.adjust(stage.recipe)
+    steps = round(run.passes / passes_per_step(run.method, recipe))
+    epochs = steps * recipe.inliers / len(material.dataset.train)
+    stage = replace(stage, recipe=recipe.with_epochs(epochs))
+    # A row's CPU time is that of a whole run, so an unfinished row starts again.
+    shutil.rmtree(work / f"{name}.checkpoints", ignore_errors=True)
+    started = time.process_time()
+    with join_team("auto") as team:
+        guard = train_stage(stage, request, material, team)
+    seconds = time.process_time() - started
+    publish_guards([guard], [stage], request, material)
+
+    judge = partial(evaluate, request.output, data / run.data / "test", skip_unusable=True)
+    effort = Effort(limit=SCORED_IMAGES, attack_limit=run.attacked_images)
+    result = judge(ood_folders(data), ["all"], effort)
+    (work / f"{name}-evaluation.json").write_text(result.to_json())
+    noise = judge(noise_folders(work), effort=effort)
+    shares = (noise.figures("natural", kind).accepted_at_5.value for kind in noise.sets_in_mean)
+    assert result.id.accuracy is not None
+    return {
+        "Run": name,
+        "Steps": steps,
+        "CPU s": round(seconds),
+        "Accuracy": 100 * result.id.accuracy.value,
+        **accepted(result),
+        " / ".join(noise.sets_in_mean): " / ".join(f"{100 * share:.0f}" for share in shares),
+    }
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument("work", type=Path, help="for bundles and finished rows")
+    parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)  # So that CPU seconds hold no waiting for other threads.
+    rows = []
+    for name in arguments.only:
+        file = arguments.work / f"{name}.json"
+        if not file.exists():
+            file.write_text(json.dumps(measure(name, RUNS[name], arguments.data, arguments.work)))
+        rows.append(json.loads(file.read_text()))
+    print_table(rows)
+
+
+if __name__ == "__main__":
+    main()
