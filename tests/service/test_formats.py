@@ -1,0 +1,56 @@
+"""Files written by earlier releases. Fix the code, never the fixtures."""
+
+import math
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from oodguard import Guard
+from oodguard.errors import StateError
+from oodguard.server.database import Database
+from tests.support.pictures import flat
+from tests.support.processes import ROOT
+
+FORMAT_1 = ROOT / "tests" / "fixtures" / "format-1"
+
+
+def test_a_format_1_bundle_gives_the_same_verdicts():
+    verdict = Guard.load(FORMAT_1 / "models" / "first").predict(flat(191))
+    assert (verdict.label, verdict.ood_score, verdict.p_value) == ("red", 191, 0.05)
+    assert (verdict.threshold, verdict.rejected) == (math.nextafter(190, math.inf), True)
+
+
+def test_a_format_1_state_keeps_its_swap_history_and_images(start_server, tmp_path):
+    state = shutil.copytree(FORMAT_1, tmp_path / "state")
+    models = state / "models"
+    server = start_server("--review", f"--models={models}", bundle=models / "first", state=state)
+    verdict = server.predict(flat(9)).json()
+    assert (verdict["model"], verdict["revision"], verdict["threshold"]) == ("second", 2, 123.5)
+    assert server.http.get("/traffic").json()["classes"][0]["calibration"] == 100 / 199
+
+    kept = server.as_admin("GET", "/review").json()["sample"][:3]
+    labels = [(image["labelled"], image["label"]) for image in kept]
+    assert labels == [(True, "red"), (True, None), (False, None)]
+    png = server.as_admin("GET", f"/review/images/{kept[1]['id']}").content
+    assert server.predict(png).json()["ood_score"] == kept[1]["ood_score"] == 250
+
+    server.as_admin("POST", "/model/swap", json={"bundle": None}).raise_for_status()
+    history = server.http.get("/threshold/history").json()["revisions"]
+    assert [(each["source"], each["n"], each["confidence"]) for each in history] == [
+        ("bundle", 199, None),
+        ("reject rate", 199, 0.9),
+        ("images", 39, None),
+        ("rollback to 2", 199, 0.9),
+    ]
+    restored = server.admin("rollback", json={"revision": 3}).json()
+    assert (restored["revision"], restored["threshold"]) == (5, math.nextafter(36, math.inf))
+
+
+def test_a_state_from_a_later_release_is_refused(tmp_path):
+    path = shutil.copy(FORMAT_1 / "state.sqlite3", tmp_path)
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute("UPDATE oodguard_version SET version = 99")
+    with pytest.raises(StateError, match="upgrade oodguard"), Database(tmp_path).transaction():
+        pass
