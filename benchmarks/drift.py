@@ -1,10 +1,14 @@
 """False alarms on long clean streams, and the delay until real changes are seen.
 
-    python -m benchmarks.drift --id DIR --ood DIR [--bundle clothing]
+    python -m benchmarks.drift clean
+    python -m benchmarks.drift changes --id DIR --ood DIR [--bundle clothing]
 
-`--id` holds in-distribution photos that the bundle has never seen. They stand for the world: each
-run draws from them, with replacement, a calibration set of the bundle's size, a calm stretch, and
-then the changed stream. Clean streams have continuous scores, which ties could only make easier.
+Clean streams are simulated, each with a calibration set of its own. Their scores are continuous,
+which ties could only make easier, and their classes unequal.
+
+For changes, `--id` holds in-distribution photos that the bundle has never seen. They stand for the
+world: each run draws from them, with replacement, a calibration set of the bundle's size, a calm
+stretch, and then the changed stream.
 """
 
 import argparse
@@ -24,8 +28,9 @@ from oodguard.folders import find_images
 from oodguard.images import ImageSource, decode
 from tests.support.streams import images_until_alarm
 
-MOST_PHOTOS, CALM, CHANGED, LOOK_EVERY = 400, 2000, 5000, 10
-BLUR_PIXELS = (1, 2)
+MOST_PHOTOS, CALM, CHANGED, LOOK_EVERY = 400, 2000, 5000, 25
+BLUR_PIXELS = 2
+CLEAN_CALIBRATION, CLEAN_CLASSES = 700, 10
 
 # One row for each image: its score, and the index of its predicted class.
 Judged = NDArray[Any]
@@ -55,16 +60,22 @@ def summary(found: list[int | None]) -> str:
 
 def report(name: str, runs: list[list[int | None]]) -> None:
     scores, classes = (summary(list(signal)) for signal in zip(*runs, strict=True))
-    print(f"{name:34} {scores:30} {classes}", flush=True)
+    print(f"{name:34} scores: {scores:28} class mix: {classes}", flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--id", type=Path, required=True)
-    parser.add_argument("--ood", type=Path, required=True)
-    parser.add_argument("--bundle", default="clothing")
-    parser.add_argument("--runs", type=int, default=100)
-    arguments = parser.parse_args()
+def measure_clean(arguments: argparse.Namespace) -> None:
+    rng, shares = np.random.default_rng(0), 1 / np.arange(1, CLEAN_CLASSES + 1)
+
+    def clean(count: int) -> Judged:
+        classes = rng.choice(CLEAN_CLASSES, count, p=shares / shares.sum())
+        return np.column_stack([rng.random(count), classes])
+
+    fresh = (alarms_for(clean(CLEAN_CALIBRATION), CLEAN_CLASSES) for _ in range(arguments.runs))
+    found = [delays(alarms, clean(PROMISE.images), BLOCK) for alarms in fresh]
+    report(f"Clean, {PROMISE.images:,} images each", found)
+
+
+def measure_changes(arguments: argparse.Namespace) -> None:
     guard, rng = Guard.load(arguments.bundle, "cpu"), np.random.default_rng(0)
     record, class_count = guard.manifest.calibration, len(guard.manifest.classes)
     runs = range(arguments.runs)
@@ -77,18 +88,13 @@ def main() -> None:
     own = photos(arguments.id)
     world, foreign = judge(guard, own), judge(guard, photos(arguments.ood))
 
-    def clean(count: int) -> Judged:
-        return np.column_stack([rng.random(count), rng.choice(world[:, 1], count)])
-
-    print(f"{len(own)} photos, {record.n} for calibration. Images until the alarm:")
-    print(f"{'':34} {'scores':30} class mix")
+    print(f"{len(own)} photos; {record.n} for calibration; method {guard.manifest.method}")
+    blur = ImageFilter.GaussianBlur(BLUR_PIXELS)
     changes = {
         "10% OOD": np.vstack([world] * 9 + [rng.choice(foreign, len(world))]),
         "Sideways": judge(guard, (each.transpose(Image.Transpose.ROTATE_90) for each in own)),
+        f"Gaussian blur of {BLUR_PIXELS} px": judge(guard, (each.filter(blur) for each in own)),
     }
-    for radius in BLUR_PIXELS:
-        blurred = (each.filter(ImageFilter.GaussianBlur(radius)) for each in own)
-        changes[f"Gaussian blur of {radius} px"] = judge(guard, blurred)
     for name, changed in changes.items():
         found = []
         for _ in runs:
@@ -103,9 +109,19 @@ def main() -> None:
         found = [delays(alarms_for(shipped, class_count), each, LOOK_EVERY) for each in streams]
         report("Unchanged, on the bundle's own set", found)
 
-    fresh = (alarms_for(clean(record.n), class_count) for _ in runs)
-    found = [delays(alarms, clean(PROMISE.images), BLOCK) for alarms in fresh]
-    report(f"Clean, {PROMISE.images:,} images each", found)
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=100)
+    parts = parser.add_subparsers(required=True)
+    parts.add_parser("clean").set_defaults(measure=measure_clean)
+    changes = parts.add_parser("changes")
+    changes.add_argument("--id", type=Path, required=True)
+    changes.add_argument("--ood", type=Path, required=True)
+    changes.add_argument("--bundle", default="clothing")
+    changes.set_defaults(measure=measure_changes)
+    arguments = parser.parse_args()
+    arguments.measure(arguments)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from oodguard.server.run import run
 from oodguard.server.settings import load_settings
 from tests.support.processes import PATIENCE_SECONDS, free_port, wait_until
 
+PRELOADED = ["oodguard.server.run", "scipy.special", "httpx", "psycopg", "onnx", "pytest"]
 TOKEN = "fault-run"
 LATEST_KILL_SECONDS = 0.04
 
@@ -21,7 +22,7 @@ def kill_while_recalibrating(bundle, state, kills):
     """Count the revisions that were acknowledged, lost, and stored with no acknowledgement."""
     # Each server is a real process, forked after the imports, which take most of a start.
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["oodguard.server.run", "scipy.special", "httpx", "psycopg"])
+    processes.set_forkserver_preload(PRELOADED)
     port, rng, thresholds, acknowledged = free_port(), random.Random(0), itertools.count(), []
     options = {"admin_token": TOKEN, "log_level": "error", "device": "cpu"}
     settings = load_settings(bundle=str(bundle), state=str(state), port=port, **options)

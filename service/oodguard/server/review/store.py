@@ -58,7 +58,7 @@ class ReviewStore:
     def images(self, digest: str) -> list[KeptImage]:
         """List one model's images, oldest first."""
         query = _select(digest, *(field.name for field in fields(KeptImage)))
-        return [KeptImage(*row) for row in self._database.rows(query)]
+        return [KeptImage(**row._asdict()) for row in self._database.rows(query)]
 
     def reject_embeddings(self, digest: str) -> dict[int, NDArray[np.float16]]:
         rows = self._database.rows(_select(digest, "id", "embedding").where(_column.rejected))
