@@ -78,10 +78,9 @@ def natural(network: TappedNetwork, widths: list[int], classes: list[str], given
             in_batches(lambda images, guard=guard: guard(images)[1], pixels).double().numpy()
             for pixels in (test, *ood.values())
         )
-        cells = [
-            f"{100 * np.mean(each >= paper_threshold(inside)):.1f} / {100 * auroc(inside, each):.1f}"
-            for each in outsides
-        ]
+        threshold = paper_threshold(inside)
+        figures = [(np.mean(each >= threshold), auroc(inside, each)) for each in outsides]
+        cells = [f"{100 * caught:.1f} / {100 * area:.1f}" for caught, area in figures]
         step = getattr(guard.judge.detector, "step", None)
         title = name if step is None else f"{name}, step {float(step):.2g}"
         print(f"| {title} | {' | '.join(cells)} |", flush=True)

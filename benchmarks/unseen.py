@@ -7,6 +7,7 @@ the test photos themselves, which favours it.
 """
 
 import argparse
+import warnings
 from collections import defaultdict
 from pathlib import Path
 
@@ -104,6 +105,7 @@ def main() -> None:
     parser.add_argument("--per-class", type=int, help="Training photos a class; else all drawn.")
     parser.add_argument("--cache", type=Path, default=Path.home() / ".cache" / "oodguard-features")
     given = parser.parse_args()
+    warnings.simplefilter("ignore", FutureWarning)
     print("Means over three splits, in percent, as auto / best peer")
     print(
         "| Preset | Set | Best peer | Unseen accepted | Ratio | Far accepted | AUROC | Accuracy |"

@@ -18,7 +18,7 @@ from sklearn.preprocessing import normalize
 from oodguard.calibration import Calibration
 from oodguard.errors import UsageError
 from oodguard_training.detectors import summary as summaries
-from oodguard_training.detectors.auto import kernel
+from oodguard_training.detectors.auto import kernel, selection
 from oodguard_training.detectors.lid import LayerDimensionality
 from oodguard_training.fitting import head
 from oodguard_training.fitting.add_class import balance, extend
@@ -108,7 +108,7 @@ def test_the_gaussian_process_matches_scikit_learn_left_out_scores_included():
     features, labels = clusters(60, 10)
     points = torch.nn.functional.normalize(features - features.mean(0))
     process = kernel.GaussianProcess()
-    left_out_novelty, left_out_claims = process.fit(points[:50], labels[:50])
+    left_out_novelty, left_out_claims = process.fit(points[:50], labels[:50], exact=True)
 
     def reference(rows, queries):
         regressor = GaussianProcessRegressor(
@@ -132,6 +132,7 @@ def test_the_gaussian_process_matches_scikit_learn_left_out_scores_included():
 
 def test_auto_keeps_bounded_banks_and_finds_the_class_that_passes_for_another(monkeypatch):
     monkeypatch.setattr(kernel, "MOST_ANCHORS", 40)
+    monkeypatch.setattr(selection, "PHOTOS_COMPARED", 200)
     monkeypatch.setattr(summaries, "SMALLEST_BANK", 300)
     features, labels = clusters(700, 32, classes=7)
     labels[labels == 6] = 5  # classes 4 and 5 then share most of their ground

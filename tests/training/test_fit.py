@@ -4,6 +4,7 @@ import re
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 from oodguard import Guard
@@ -23,6 +24,10 @@ from tests.support.processes import oodguard
 
 TINY = {"backbone": "test_resnet.r160_in1k", "size": 48}
 MARKUP = "<script>alert(1)"
+
+
+def speckle(seed):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (48, 48, 3), np.uint8))
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +56,7 @@ def test_it_classifies_its_own_kind_and_rejects_noise(fitted):
     guard = Guard.load(fitted.bundle.path)
     assert fitted.accuracy == 1
     assert guard.predict(scene(999, tint=(190, 70, 70))).label == MARKUP
-    assert guard.predict(np.random.default_rng(0).integers(0, 256, (48, 48, 3), np.uint8)).rejected
+    assert guard.predict(speckle(0)).rejected
 
 
 def test_the_restored_torch_guard_agrees_with_the_graph(fitted):
@@ -76,23 +81,25 @@ def test_the_bundle_holds_no_path_and_the_report_nothing_from_outside(fitted):
 
 def test_a_class_is_added_with_the_statistics_of_a_full_refit(fitted, tmp_path):
     for seed in range(40):
-        (tmp_path / "yellow").mkdir(exist_ok=True)
-        scene(5000 + seed, tint=(200, 200, 60)).save(tmp_path / "yellow" / f"{seed}.png")
-    fresh = [scene(6000 + seed, tint=(200, 200, 60)) for seed in range(30)]
+        (tmp_path / "speckle").mkdir(exist_ok=True)
+        speckle(seed).save(tmp_path / "speckle" / f"{seed}.png")
+    fresh = [speckle(100 + seed) for seed in range(30)]
     before = Guard.load(fitted.bundle.path)
     assert np.mean([verdict.rejected for verdict in before.predict_many(fresh)]) > 0.5
 
-    result = oodguard("add-class", fitted.bundle.path, tmp_path / "yellow", "-o", tmp_path / "more")
+    result = oodguard(
+        "add-class", fitted.bundle.path, tmp_path / "speckle", "-o", tmp_path / "more"
+    )
     assert "New classes" in result.stdout, result.stderr
     after = Guard.load(tmp_path / "more")
     verdicts = list(after.predict_many(fresh))
-    assert np.mean([v.label == "yellow" and not v.rejected for v in verdicts]) > 0.8
+    assert np.mean([v.label == "speckle" and not v.rejected for v in verdicts]) > 0.8
     rescored = [v.ood_score for v in after.predict_many(p.path for p in fitted.dataset.calibration)]
     tolerance = after.manifest.score_tolerance
     assert sorted(rescored) == pytest.approx(after.calibration.scores, abs=tolerance)
 
     spec, twin = after.manifest.input, restore_guard(after.bundle)
-    new = [decode(path, spec) for path in (tmp_path / "yellow").iterdir()]
+    new = [decode(path, spec) for path in (tmp_path / "speckle").iterdir()]
     new = [pixels for pixels in new if pixel_digest(pixels) in after.bundle.fitted]
     pixels = np.stack([decode(photo.path, spec) for photo in fitted.dataset.train] + new)
     labels = torch.tensor([photo.label for photo in fitted.dataset.train] + [3] * len(new))
@@ -102,8 +109,8 @@ def test_a_class_is_added_with_the_statistics_of_a_full_refit(fitted, tmp_path):
     assert torch.allclose(stored.means, refit.means, atol=1e-5)
     assert torch.allclose(stored.shrunk_covariance(), refit.shrunk_covariance(), atol=1e-7)
 
-    with pytest.raises(UsageError, match="already has these classes: yellow"):
-        add_class(tmp_path / "more", tmp_path / "yellow", tmp_path / "again")
+    with pytest.raises(UsageError, match="already has these classes: speckle"):
+        add_class(tmp_path / "more", tmp_path / "speckle", tmp_path / "again")
     (few := tmp_path / "few").mkdir()
     scene(7000).save(few / "only.png")
     with pytest.raises(UsageError, match="at least 22 are needed"):

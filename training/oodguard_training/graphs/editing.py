@@ -6,6 +6,8 @@ import onnxruntime as ort
 from google.protobuf.message import Message
 from onnx import compose, helper, numpy_helper, version_converter
 
+from oodguard.errors import UsageError
+
 OPSET, IR_VERSION = 20, 10
 SMALLEST_HALVED_TENSOR = 1024
 
@@ -17,6 +19,18 @@ def make_model(graph: onnx.GraphProto) -> onnx.ModelProto:
 
 def opset_of(model: onnx.ModelProto) -> int:
     return next(int(each.version) for each in model.opset_import if each.domain in ("", "ai.onnx"))
+
+
+def at_opset(model: onnx.ModelProto, least: int) -> onnx.ModelProto:
+    if opset_of(model) >= least:
+        return model
+    try:
+        return version_converter.convert_version(model, least)
+    except (RuntimeError, version_converter.ConvertError) as error:
+        raise UsageError(
+            f"The graph cannot be brought from opset {opset_of(model)} to {least}: {error}. "
+            f"Export the classifier with opset {OPSET}."
+        ) from error
 
 
 def strip_metadata(message: Message) -> None:
@@ -45,10 +59,7 @@ def store_in_half(model: onnx.ModelProto) -> None:
 def chain(first: onnx.ModelProto, second: onnx.ModelProto, prefix: str) -> onnx.ModelProto:
     """Feed the first model's outputs to the second, whose inner names all get `prefix`."""
     opset = max(opset_of(first), opset_of(second))
-    first, second = (
-        model if opset_of(model) == opset else version_converter.convert_version(model, opset)
-        for model in (first, second)
-    )
+    first, second = at_opset(first, opset), at_opset(second, opset)
     tail = compose.add_prefix_graph(second.graph, prefix)
     joined = onnx.ModelProto()
     joined.CopyFrom(first)

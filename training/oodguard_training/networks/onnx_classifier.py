@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
-from onnx import TensorProto, helper, inliner, numpy_helper, shape_inference, version_converter
+from onnx import TensorProto, helper, inliner, numpy_helper, shape_inference
 from torch import Tensor, nn
 
 from oodguard.errors import UsageError, listing
@@ -174,8 +174,7 @@ class OnnxClassifier:
             graph.node.append(helper.make_node("Cast", [name], [tapped], to=TensorProto.FLOAT))
             graph.output.append(helper.make_tensor_value_info(tapped, TensorProto.FLOAT, None))
         model.ir_version = max(model.ir_version, editing.IR_VERSION)
-        if editing.opset_of(model) < editing.OPSET:
-            model = version_converter.convert_version(model, editing.OPSET)
+        model = editing.at_opset(model, editing.OPSET)
         graph = model.graph
         for index, name in enumerate([*layers, logits]):
             tapped, axes = f"tapped/{index}", _spatial_axes(shapes[name])

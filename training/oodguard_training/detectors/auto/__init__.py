@@ -1,4 +1,4 @@
-"""The default detector: a Gaussian process on two layers, tuned by leaving classes out."""
+"""The default detector: a Gaussian process on the features, tuned by leaving classes out."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from oodguard_training.detectors.auto.members import Members
-from oodguard_training.detectors.auto.selection import Selection, select
+from oodguard_training.detectors.auto.selection import Selection, select, small_sample
 from oodguard_training.detectors.base import Features, Material, SummaryDetector
 from oodguard_training.detectors.summary import Summary
 from oodguard_training.trainer.mining import informative_slice
@@ -34,7 +34,13 @@ class Auto(SummaryDetector):
 
     def refit(self, summary: Summary) -> None:
         outliers = list(summary.outliers.split(summary.widths, dim=1))
-        self.members.fit(summary.layers, summary.labels, outliers)
+        layers, labels = small_sample(summary)
+        self.members.fit(layers, labels, outliers, exact=True)
+        if len(labels) < len(summary.labels):
+            # Only the exact fit knows the scores' spread on fresh photos.
+            centre, scale = self.members.centre, self.members.scale
+            self.members.fit(summary.layers, summary.labels, outliers, exact=False)
+            self.members.keep(centre=centre, scale=scale)
 
     def forward(self, features: Features) -> Tensor:
         scores: Tensor = (self.members(features.layers) * self.weights).sum(1)
@@ -43,8 +49,8 @@ class Auto(SummaryDetector):
 
 def with_mined_outliers(summary: Summary, pool: Tensor) -> Summary:
     """Keep the outliers that look most like the data, past those that may really belong to it."""
-    members = Members(len(summary.widths))
-    members.fit(summary.layers, summary.labels, list(pool[:0].split(summary.widths, dim=1)))
+    members, none = Members(1), list(pool[:0].split(summary.widths, dim=1))
+    members.fit(summary.layers, summary.labels, none, exact=False)
     novelty = [members(list(part.split(summary.widths, dim=1)))[:, 0] for part in pool.split(4096)]
     keep = max(1, min(MOST_MINED, len(pool) // 2))
     return replace(

@@ -68,12 +68,14 @@ class GaussianProcess(Fitted):
     explained: Tensor
     claims: Tensor
 
-    def fit(self, points: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Fit, and return what `forward` would give for each point had it been left out."""
+    def fit(self, points: Tensor, labels: Tensor, *, exact: bool) -> tuple[Tensor, Tensor]:
+        """Fit, and return what `forward` would give for each point had it been left out.
+
+        Unless `exact`, those figures flatter: a point has helped to place its cluster's centre.
+        """
+        anchors = points if exact else _anchors(points, labels)
         mean_square_distance = (2 - 2 * points.mean(0).square().sum()).clamp_min(0.5)
-        self.keep(
-            anchors=_anchors(points, labels).T, sharpness=2 * SHARPNESS / mean_square_distance
-        )
+        self.keep(anchors=anchors.T, sharpness=2 * SHARPNESS / mean_square_distance)
         identity = torch.eye(self.anchors.shape[1], dtype=torch.float64)
         root = torch.linalg.cholesky(self._kernel(self.anchors.T).double() + JITTER * identity)
         to_basis = torch.linalg.solve_triangular(root, identity, upper=False).T

@@ -14,8 +14,8 @@ from oodguard_training.detectors.summary import Summary, balanced_sample
 from oodguard_training.detectors.tuning import accepted_share
 
 FOLDS = 3
-PHOTOS_COMPARED = 2048
-# Novelty always has weight 1: it is what keeps far outliers out, and no left-out class tests that.
+PHOTOS_COMPARED, FEWEST_PER_CLASS = 1024, 3
+# Novelty and remoteness always have weight 1: they stop far outliers, which no class stands for.
 MISFIT_WEIGHTS = (0.3, 0.15, 0.5)
 OUTLIER_WEIGHTS = (0.25, 0.0, 0.5, 1.0)
 # A few classes make a noisy test, so the first choice stands unless another is clearly better.
@@ -26,12 +26,16 @@ REFERENCE = "nearest neighbour, for reference"
 @dataclass(frozen=True)
 class Mix:
     depth: int
-    weights: tuple[float, float, float]
+    weights: tuple[float, ...]
 
     def __str__(self) -> str:
-        terms = [f"{w:g} {name}" for w, name in zip(self.weights, NAMES, strict=True) if w]
+        terms = [
+            name if weight == 1 else f"{weight:g} {name}"
+            for weight, name in zip(self.weights, NAMES, strict=True)
+            if weight
+        ]
         layers = "the final layer" if self.depth == 1 else f"{self.depth} layers"
-        return f"{' + '.join(terms).removeprefix('1 ')}, on {layers}"
+        return f"{' + '.join(terms)}, on {layers}"
 
 
 @dataclass(frozen=True)
@@ -75,18 +79,17 @@ class _Trial:
 
 
 def select(summary: Summary) -> Selection:
-    depths = sorted({len(summary.widths), 1}, reverse=True)
+    depths = sorted({1, len(summary.widths)})
     outlier_weights = OUTLIER_WEIGHTS if len(summary.outliers) else (0.0,)
     mixes = [
-        Mix(depth, (1.0, misfit, outlier))
+        Mix(depth, (1.0, misfit, outlier, 1.0))
         for depth, misfit, outlier in product(depths, MISFIT_WEIGHTS, outlier_weights)
     ]
     class_count = len(summary.gaussians.counts)
     if class_count < FOLDS:
         return Selection(mixes[0], {}, [])
 
-    kept = balanced_sample(summary.labels, max(PHOTOS_COMPARED, 4 * class_count))
-    layers, labels = [layer[kept] for layer in summary.layers], summary.labels[kept]
+    layers, labels = small_sample(summary)
     outliers = list(summary.outliers.split(summary.widths, dim=1))
     fold_of = _folds(summary.gaussians.means - summary.gaussians.centre)
     trials: dict[int, list[_Trial]] = defaultdict(list)
@@ -97,12 +100,19 @@ def select(summary: Summary) -> Selection:
         for depth in depths:
             trials[depth].append(_leave_out(depth, layers, labels, seen, outliers))
 
-    alone = [Mix(depths[0], (1.0, 0.0, 0.0)), Mix(depths[0], (0.0, 1.0, 0.0))]
+    alone = [Mix(depths[0], (1.0, 0.0, 0.0, 0.0)), Mix(depths[0], (0.0, 1.0, 0.0, 0.0))]
     accepted = {m: fmean(t.accepted(m) for t in trials[m.depth]) for m in [*mixes, *alone]}
     chosen = min(mixes, key=lambda mix: accepted[mix] + MARGIN * (mix != mixes[0]))
     impostors = [each for trial in trials[chosen.depth] for each in trial.impostors(chosen)]
     table = {str(mix): share for mix, share in accepted.items()} | {REFERENCE: fmean(reference)}
     return Selection(chosen, table, sorted(impostors, key=lambda each: -each.accepted))
+
+
+def small_sample(summary: Summary) -> tuple[list[Tensor], Tensor]:
+    """The layers and labels of few enough photos for an exact Gaussian process."""
+    count = max(PHOTOS_COMPARED, FEWEST_PER_CLASS * len(summary.gaussians.counts))
+    kept = balanced_sample(summary.labels, count)
+    return [layer[kept] for layer in summary.layers], summary.labels[kept]
 
 
 def _folds(means: Tensor) -> Tensor:
@@ -126,7 +136,7 @@ def _leave_out(
 ) -> _Trial:
     classes, renumbered = labels[seen].unique(return_inverse=True)
     members, unseen = Members(depth), [layer[~seen] for layer in layers]
-    inside = members.fit([layer[seen] for layer in layers], renumbered, outliers)
+    inside = members.fit([layer[seen] for layer in layers], renumbered, outliers, exact=True)
     return _Trial(inside, members(unseen), labels[~seen], classes[members.likeliest_class(unseen)])
 
 
