@@ -1,5 +1,6 @@
 """Decodes images on every core and runs whatever is ready as one batch, never waiting for more."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -51,12 +52,12 @@ class Batcher:
 
     def __init__(self, engine: Engine, spec: InputSpec, observer: Observer | None = None) -> None:
         self._engine, self._spec, self._observer = engine, spec, observer
-        self._decoders = ThreadPoolExecutor(usable_cores(), "decode")
-        self._runners = ThreadPoolExecutor(engine.streams, "infer")
-        self._ready: deque[_Job] = deque()
+        self._make_pools()
 
     def submit(self, image: ImageSource) -> Future[Scored]:
         """Queue one image. A bad image fails its own future and no other."""
+        if self._process != os.getpid():  # threads do not survive a fork
+            self._make_pools()
         future: Future[Scored] = Future()
         self._decoders.submit(self._decode, image, future, time.perf_counter())
         return future
@@ -65,6 +66,12 @@ class Batcher:
         """Yield a future for each image, in order, with only a few in memory at a time."""
         window = 2 * self._engine.streams * self._engine.max_batch + usable_cores()
         return submit_ahead(self.submit, images, window)
+
+    def _make_pools(self) -> None:
+        self._decoders = ThreadPoolExecutor(usable_cores(), "decode")
+        self._runners = ThreadPoolExecutor(self._engine.streams, "infer")
+        self._ready: deque[_Job] = deque()
+        self._process = os.getpid()
 
     def _decode(self, image: ImageSource, future: Future[Scored], queued_at: float) -> None:
         if not future.set_running_or_notify_cancel():

@@ -70,6 +70,22 @@ def test_images_that_queue_up_are_run_as_batches(guard, monkeypatch):
     assert max(sizes) == guard.engine.max_batch
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_used_guard_still_works_after_a_fork(toy_bundle):
+    script = """
+import os, signal, sys, numpy
+from oodguard import Guard
+guard, image = Guard.load(sys.argv[1], "cpu"), numpy.full((4, 4, 3), 7, "uint8")
+list(guard.predict_many([image] * 20))
+if os.fork() == 0:
+    signal.alarm(60)
+    print(guard.predict(image).ood_score, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, toy_bundle]) == b"7.0\n"
+
+
 def test_cuda_that_only_pretends_to_work_is_noticed(toy_bundle, monkeypatch):
     start = engine.Engine._start
 
