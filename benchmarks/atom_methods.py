@@ -66,7 +66,8 @@ RUNS = {
     **{f"ntom-q{q}": Run("ntom", partial(mined, q)) for q in (0, 0.5)},
     "atom-cifar100": Run("atom", data="cifar100"),
     "long-default": Run("atom", passes=1_200_000, attacked_images=200),
-    "long-paper": Run("atom", paper_objective, passes=1_200_000, attacked_images=200),
+    # More passes, to make up for the CPU time of the default's augmentation.
+    "long-paper": Run("atom", paper_objective, passes=1_800_000, attacked_images=200),
 }
 
 
