@@ -92,7 +92,8 @@ def _refocus(images: Tensor, draw: Draw) -> Tensor:
 def _relight(images: Tensor, draw: Draw) -> Tensor:
     saturation, contrast, brightness = draw.uniform((3, len(images), 1, 1, 1), 0.85, 1.15)
     images = torch.lerp(grey(images), images, saturation)
-    return torch.lerp(images.mean(dim=(1, 2, 3), keepdim=True), images, contrast) * brightness
+    marked: Tensor = torch.lerp(images.mean(dim=(1, 2, 3), keepdim=True), images, contrast) * brightness
+    return marked
 
 
 def _compress(images: Tensor, draw: Draw) -> Tensor:
