@@ -92,8 +92,9 @@ def _refocus(images: Tensor, draw: Draw) -> Tensor:
 def _relight(images: Tensor, draw: Draw) -> Tensor:
     saturation, contrast, brightness = draw.uniform((3, len(images), 1, 1, 1), 0.85, 1.15)
     images = torch.lerp(grey(images), images, saturation)
-    marked: Tensor = torch.lerp(images.mean(dim=(1, 2, 3), keepdim=True), images, contrast) * brightness
-    return marked
+    images = torch.lerp(images.mean(dim=(1, 2, 3), keepdim=True), images, contrast)
+    relit: Tensor = images * brightness
+    return relit
 
 
 def _compress(images: Tensor, draw: Draw) -> Tensor:
