@@ -24,8 +24,9 @@ from oodguard_training.fitting.photos import in_order, read_outliers, set_tuning
 from oodguard_training.fitting.report import FitSummary, summarise, write_fit_report
 from oodguard_training.graphs.editing import store_in_half
 from oodguard_training.loading import parallel_map, pixel_batches
+from oodguard_training.networks.class_order import class_order
 from oodguard_training.networks.sanity import CHECKED_PHOTOS, check_classifier
-from oodguard_training.networks.sources import Source, class_order, open_source
+from oodguard_training.networks.sources import Source, open_source
 from oodguard_training.networks.trunk import Extractor, Trunk
 from oodguard_training.progress import say
 from oodguard_training.publish import Published, run_graph, tensor_file, write_calibrated

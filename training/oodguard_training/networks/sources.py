@@ -1,7 +1,6 @@
 """From `fit`'s options to the network that it guards: a backbone, or the user's classifier."""
 
 import copy
-import json
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
@@ -9,10 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from oodguard.errors import UsageError, listing
+from oodguard.errors import UsageError
 from oodguard.images import InputSpec, Pixels
 from oodguard_training.fitting.options import PRESETS, FitOptions
-from oodguard_training.layout import class_name
 from oodguard_training.networks.backbone import Published, create_model, published_with
 from oodguard_training.networks.onnx_classifier import OnnxClassifier
 from oodguard_training.networks.preprocessing import IMAGENET, Normalisation
@@ -162,27 +160,3 @@ def open_source(model: nn.Module | str | Path | None, options: FitOptions) -> So
     if path.is_file() or path.suffix.lower() == ".onnx":
         return OnnxSource(path, options)
     return NamedClassifier(str(model), options)
-
-
-def class_order(told: str | list[str] | None, found: list[str]) -> list[str]:
-    """Read the classifier's classes: a list, names with commas, or a text or JSON file of them."""
-    if told is None:
-        return found
-    if isinstance(told, str):
-        told = _read_names(Path(told)) if "," not in told else told.split(",")
-    names = [class_name(name.strip()) for name in told if name.strip()]
-    if sorted(names) != found:
-        differing = sorted(set(names) ^ set(found)) or ["a name is repeated"]
-        raise UsageError(f"--classes and the data's folders differ in: {listing(differing, 20)}.")
-    return names
-
-
-def _read_names(path: Path) -> list[str]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        names = json.loads(text) if text.lstrip().startswith(("[", "{")) else text.splitlines()
-    except (OSError, ValueError) as error:
-        raise UsageError(f"The class list {path} cannot be read as UTF-8 text: {error}.") from error
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise UsageError(f"{path} must hold one class name a line, or a JSON list of names.")
-    return names
