@@ -42,7 +42,7 @@ def test_mistakes_end_in_one_line_that_names_the_cause(toy_bundle, tmp_path):
         (["serve", toy_bundle], {"OODGUARD_PORT": "many"}, "port"),
         (["recalibrate", "--reject-rate", "0.1"], {}, "OODGUARD_ADMIN_TOKEN"),
     ]:
-        result = oodguard(*arguments, OODGUARD_STATE=str(tmp_path), **variables)
+        result = oodguard(*arguments, OODGUARD_STATE=str(tmp_path / arguments[0]), **variables)
         assert result.returncode != 0
         assert cause in result.stderr
         assert "Traceback" not in result.stderr
