@@ -7,12 +7,11 @@ The paper measures against the other images of a test batch. A service needs a f
 
 from typing import Self
 
-import torch
 from torch import Tensor, nn
 
-from oodguard_training.detectors.base import Detector, Features, Fitted, Material
+from oodguard_training.detectors.base import Fitted, Material
+from oodguard_training.detectors.layer_ensemble import LayerEnsemble
 from oodguard_training.detectors.summary import balanced_sample
-from oodguard_training.detectors.tuning import LayerRegression
 
 NEIGHBOURS = 20
 BANK_SIZE = 1000
@@ -33,29 +32,10 @@ class LayerDimensionality(Fitted):
         return -2 / ratios.log().mean(1).clamp_max(-1e-6)  # the distances are squared
 
 
-class LocalIntrinsicDimensionality(Detector):
-    taps = "stages"
-    needs_contrast = takes_outliers = True
+class LocalIntrinsicDimensionality(LayerEnsemble):
+    measure = LayerDimensionality
 
-    def __init__(self, layer_count: int) -> None:
-        super().__init__(layer_count)
-        self.by_layer = nn.ModuleList(LayerDimensionality() for _ in range(layer_count))
-        self.regression = LayerRegression()
-
-    def fit(self, material: Material) -> None:
-        assert material.contrast is not None
-        assert material.contrast_features is not None
+    def fit_layers(self, material: Material) -> None:
         kept = balanced_sample(material.labels, BANK_SIZE)
         banks = (LayerDimensionality().fit(layer[kept]) for layer in material.train.layers)
         self.by_layer = nn.ModuleList(banks)
-        self.regression.fit(
-            self._layer_scores(material.contrast_features), material.contrast.labels
-        )
-
-    def forward(self, features: Features) -> Tensor:
-        scores: Tensor = self.regression(self._layer_scores(features))
-        return scores
-
-    def _layer_scores(self, features: Features) -> Tensor:
-        pairs = zip(self.by_layer, features.layers, strict=True)
-        return torch.stack([measure(layer) for measure, layer in pairs], dim=1)

@@ -32,7 +32,7 @@ class PreprocessedEnsemble(MahalanobisEnsemble, SteppingDetector):
         contrast, see = material.contrast, material.see
         assert contrast is not None
         assert see is not None
-        self.fit_gaussians(material)
+        self.fit_layers(material)
         labels = contrast.labels
         by_step = contrast.map(lambda x: self._stepped(x, see, torch.tensor(STEPS))).unbind(1)
         # As in the paper, one half fits the regression and the other chooses the step.

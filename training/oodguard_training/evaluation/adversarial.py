@@ -19,6 +19,7 @@ from oodguard.images import InputSpec
 from oodguard.options import Device
 from oodguard_training.attacks.classifier import bim, carlini_wagner, deepfool, fgsm
 from oodguard_training.detectors.gaussians import Gaussians
+from oodguard_training.detectors.layer_ensemble import layer_scores
 from oodguard_training.detectors.lid import BANK_SIZE, LayerDimensionality
 from oodguard_training.detectors.mahalanobis import NearestMean
 from oodguard_training.detectors.summary import balanced_sample
@@ -181,10 +182,7 @@ def _fit_measures(
 
     def measure(images: Tensor) -> dict[str, Tensor]:
         seen = layers_of(images)
-        return {
-            name: torch.stack([one(layer) for one, layer in zip(each, seen, strict=True)], dim=1)
-            for name, each in by_measure.items()
-        }
+        return {name: layer_scores(each, seen) for name, each in by_measure.items()}
 
     return measure
 
