@@ -32,8 +32,8 @@ lint: $(DEVELOPMENT)
 load: $(DEVELOPMENT)  ## A short load test against a server of its own, on loopback
 	$(BIN)/python -m tests.load.run $(ARGS)
 
-bench: $(DEVELOPMENT)  ## ARGS="--photos DIR"; see docs/benchmarks.md
-	$(BIN)/python -m benchmarks.serving $(ARGS)
+bench: $(call installed,train$(comma)bench)  ## ARGS="DATA WORK"; see docs/benchmarks.md
+	$(BIN)/python -m benchmarks.speed.serving $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "oodguard needs Python 3.11 or later: make PYTHON=python3.11")'

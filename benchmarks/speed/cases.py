@@ -1,0 +1,47 @@
+"""What is served, to whom it is compared, and the ratio that is the target."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.speed import inputs
+from benchmarks.speed.peers.setup import Form
+from oodguard.machine import usable_cores
+from oodguard_training.fitting.options import PresetName
+
+PHOTOS, CAMERA_PHOTOS = 400, 12
+MOST_CONNECTIONS = 256
+LOAD_SHARE = 0.7  # Of the best peer's capacity, in the open loop.
+P99_TARGET = 0.5
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    title: str
+    preset: PresetName | None
+    targets: dict[Form, float | None]  # Times the best peer of that form; None is only shown.
+    batch: int  # What peers try as a worker's dynamic batch.
+    limit_target: float | None = None
+
+    @property
+    def connections(self) -> int:
+        """Enough for every worker to have one batch in hand and another waiting."""
+        return min(2 * self.batch * usable_cores(), MOST_CONNECTIONS)
+
+    def photos(self, data: Path) -> list[bytes]:
+        if self.name == "12mp":
+            return inputs.camera_photos(data, CAMERA_PHOTOS)
+        folder = inputs.CLOTHING if self.preset else inputs.CIFAR
+        return inputs.contents(inputs.sample(data / folder, PHOTOS))
+
+
+CASES = {
+    case.name: case
+    for case in (
+        Case("fast", "fast, 400 px", "fast", {"A": 2, "B": 1}, batch=8, limit_target=0.9),
+        Case("balanced", "balanced, 400 px", "balanced", {"A": 2}, batch=4, limit_target=0.9),
+        Case("best", "best, 400 px", "best", {"A": 2}, batch=4, limit_target=0.9),
+        Case("12mp", "fast, 12 MP", "fast", {"B": 3.5, "B-draft": None}, batch=2),
+        Case("32px", "small network, 32 px", None, {"B": 1}, batch=16),
+    )
+}

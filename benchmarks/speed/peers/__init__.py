@@ -1,0 +1,1 @@
+"""What a user could assemble without oodguard. Nothing here imports it."""

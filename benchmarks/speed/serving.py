@@ -1,0 +1,193 @@
+"""oodguard, mosec and LitServe in turn, over HTTP on loopback, beside the limit with no HTTP.
+
+    python -m benchmarks.speed.serving DATA WORK [--case fast 12mp] [--plot speed.svg]
+
+Form A is timm and pytorch-ood in PyTorch, B is the bundle's own graph behind Pillow, and B-draft
+decodes JPEGs at reduced scale. Without --case, the cases that WORK has no result for are run.
+Delete WORK/results to measure again, WORK/settings.json to search again, WORK/bundles to refit.
+"""
+
+import argparse
+import io
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from time import perf_counter
+
+from PIL import Image
+
+from benchmarks.speed import inputs
+from benchmarks.speed.cases import CASES, LOAD_SHARE, Case
+from benchmarks.speed.client import closed_loop, open_loop, request
+from benchmarks.speed.figures import note, poisson_arrivals
+from benchmarks.speed.limit import Limit
+from benchmarks.speed.processes import Server, serve_oodguard
+from benchmarks.speed.report import report
+from benchmarks.speed.results import OURS, Arrivals, CaseResult, ServerResult
+from benchmarks.speed.tuning import FRAMEWORKS, Peer, fitted_torch_model, start_tuned
+from oodguard.bundle import Bundle
+from oodguard.images import decode
+from oodguard.machine import usable_cores
+
+# Of --seconds.
+SEARCH_SHARE, ONE_CLIENT_SHARE = 0.6, 0.4
+
+
+class Contest:
+    """One case's servers, each started once and woken in turn."""
+
+    def __init__(self, case: Case, photos: Sequence[bytes], seconds: float, rounds: int) -> None:
+        self.case, self.seconds, self.rounds = case, seconds, rounds
+        self.requests = [request(photo) for photo in photos]
+        self.servers: dict[str, Server] = {}
+        self.result = CaseResult(
+            cores=usable_cores(),
+            seconds=seconds,
+            connections=case.connections,
+            photo_bytes=[len(photo) for photo in photos],
+        )
+
+    def enter_oodguard(self, bundle: Path) -> None:
+        starts = []
+        for _ in range(self.rounds):
+            self.close()
+            self.servers[OURS] = serve_oodguard(bundle, self.requests[0])
+            starts.append(self.servers[OURS].start_seconds)
+        self.result.servers[OURS] = ServerResult(start_seconds=starts)
+
+    def enter_peer(self, peer: Peer, work: Path) -> None:
+        trial = SEARCH_SHARE * self.seconds
+        server, settings = start_tuned(peer, self.case, self.requests, work, trial)
+        self.servers[peer.name] = server
+        self.result.servers[peer.name] = ServerResult(
+            form=peer.form, settings=str(settings), start_seconds=[server.start_seconds]
+        )
+
+    def measure_capacity(self, limit: Limit) -> None:
+        for server in self.servers.values():
+            with server.awake() as port:
+                closed_loop(port, self.requests, self.case.connections, seconds=0)
+        for turn in range(self.rounds):
+            note(f"  Capacity, round {turn + 1}")
+            self.result.limit.append(limit.rate(self.seconds))
+            for name, server in self.servers.items():
+                with server.awake() as port:
+                    full = closed_loop(port, self.requests, self.case.connections, self.seconds)
+                    alone = closed_loop(port, self.requests, 1, ONE_CLIENT_SHARE * self.seconds)
+                own = self.result.servers[name]
+                own.rates.append(full.with_verdicts().rate)
+                own.one_client_ms += alone.with_verdicts().milliseconds
+                own.proportional_mb = max(own.proportional_mb, server.proportional_mb())
+                own.peak_mb = server.peak_mb()
+
+    def measure_arrivals(self) -> None:
+        """Each form's peers and oodguard, at a share of the capacity of that form's best peer."""
+        results = self.result.servers
+        for form in self.case.targets:
+            note(f"  Fixed arrivals, form {form}")
+            rate = LOAD_SHARE * results[self.result.best_peer(form)].capacity
+            # Beyond its capacity a server's queue only grows, and latency tells the run's length.
+            latencies: dict[str, list[float]] = {
+                name: []
+                for name, own in results.items()
+                if own.form in (form, None) and own.capacity > rate
+            }
+            for seed in range(self.rounds):
+                arrivals = poisson_arrivals(rate, self.seconds, seed)
+                for name, milliseconds in latencies.items():
+                    with self.servers[name].awake() as port:
+                        run = open_loop(port, self.requests, arrivals)
+                    milliseconds += run.with_verdicts().milliseconds
+            self.result.arrivals[form] = Arrivals(rate=rate, milliseconds=latencies)
+
+    def close(self) -> None:
+        while self.servers:
+            self.servers.popitem()[1].close()
+
+
+def decoding_times(bundle: Path, photos: Sequence[bytes]) -> dict[str, list[float]]:
+    spec = Bundle.open(bundle).manifest.input
+    size = (spec.width, spec.height)
+    decoders: dict[str, Callable[[bytes], object]] = {
+        OURS: lambda photo: decode(photo, spec),
+        "Pillow at full size": lambda photo: Image.open(io.BytesIO(photo)).resize(size),
+    }
+    times: dict[str, list[float]] = {name: [] for name in decoders}
+    for photo in photos:
+        for name, decoder in decoders.items():
+            started = perf_counter()
+            decoder(photo)
+            times[name].append(1000 * (perf_counter() - started))
+    return times
+
+
+def measure(case: Case, bundle: Path, arguments: argparse.Namespace) -> CaseResult:
+    data, work = arguments.data, arguments.work
+    photos = case.photos(data)
+    with ExitStack() as stack:
+        contest = Contest(case, photos, arguments.seconds, arguments.rounds)
+        stack.callback(contest.close)
+        contest.enter_oodguard(bundle)
+        for form in case.targets:
+            model = bundle
+            if form == "A" and case.preset:
+                model = fitted_torch_model(data, work, case.preset)
+            for framework in FRAMEWORKS:
+                contest.enter_peer(Peer(framework, form, model), work)
+        limit = stack.enter_context(closing(Limit(bundle)))
+        limit.use(photos, batches=(1, case.batch))
+        contest.measure_capacity(limit)
+        contest.measure_arrivals()
+    if "B-draft" in case.targets:
+        contest.result.decoding_ms = decoding_times(bundle, photos)
+    return contest.result
+
+
+def named_bundle(text: str) -> tuple[str, Path]:
+    name, _, path = text.partition("=")
+    if name not in CASES or not path:
+        raise argparse.ArgumentTypeError(f"give CASE=PATH, with a case from {', '.join(CASES)}")
+    return name, inputs.absolute(path)
+
+
+def main() -> None:
+    parser = inputs.argument_parser(__doc__, rounds=3)
+    inputs.add_work_argument(parser)
+    parser.add_argument("--case", nargs="+", action="extend", choices=CASES, help="run these anew")
+    parser.add_argument(
+        "--bundle", type=named_bundle, action="append", default=[], metavar="CASE=PATH"
+    )
+    parser.add_argument("--seconds", type=float, default=2.5, help="of load in each turn")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="a .png or .svg to write")
+    parser.add_argument("--report-only", action="store_true", help="print what WORK holds")
+    arguments = parser.parse_args()
+
+    (arguments.work / "results").mkdir(parents=True, exist_ok=True)
+    files = {name: arguments.work / "results" / f"{name}.json" for name in CASES}
+    missing = [name for name, file in files.items() if not file.exists()]
+    chosen = [] if arguments.report_only else arguments.case or missing
+    for name in chosen:
+        note(f"Case {name}")
+        bundle = dict(arguments.bundle).get(name) or inputs.made_bundle(
+            arguments.data, arguments.work, CASES[name].preset or inputs.SMALL_BUNDLE
+        )
+        files[name].write_text(measure(CASES[name], bundle, arguments).model_dump_json())
+
+    results = {
+        name: CaseResult.model_validate_json(file.read_text())
+        for name, file in files.items()
+        if file.exists()
+    }
+    if not results:
+        raise SystemExit(f"{arguments.work} holds no results.")
+    if earlier := [name for name in results if name not in chosen]:
+        note(f"From an earlier run: {', '.join(earlier)}")
+    print(report(results))
+    if arguments.plot:
+        from benchmarks.speed.plot import draw
+
+        draw(results, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
