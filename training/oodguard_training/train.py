@@ -17,6 +17,7 @@ from oodguard_training.architectures.guards import JoinedGuard, TrainedGuard
 from oodguard_training.data import Dataset, read_dataset
 from oodguard_training.loading import pixel_batches
 from oodguard_training.objectives import OBJECTIVES
+from oodguard_training.objectives.sentinel import Sentinel
 from oodguard_training.objectives.standard import Standard
 from oodguard_training.progress import say
 from oodguard_training.publish import Published, publish
@@ -29,6 +30,7 @@ from oodguard_training.trainer.sources import list_outliers, locate
 from oodguard_training.trainer.team import Team, join_team
 
 BALANCING_PHOTOS = 4000
+LATE_SEED_OFFSET = 1000  # So that the late epochs do not repeat the first ones' outliers.
 
 
 @dataclass(frozen=True)
@@ -87,15 +89,20 @@ def train_stage(stage: Stage, request: Request, material: Material, team: Team) 
     torch.manual_seed(request.seed)
     guard = TrainedGuard(**stage.arguments(classes), pretrained=stage.pretrained)
     feed = Feed(material.training, recipe, team, request.seed)
-    checkpoint, plain_checkpoint = _checkpoints(stage, request, material)
+    checkpoint, plain_checkpoint, late_checkpoint = _checkpoints(stage, request, material)
     if recipe.plain_epochs:
         plain = replace(
             recipe, epochs=recipe.plain_epochs, outliers=0, mining=Mining(), attack=Attack()
         )
         learner = Learner(guard.network, Standard(classes))
         run_training(learner, replace(feed, recipe=plain), plain_checkpoint, "Plain training")
-    learner = Learner(guard.network, OBJECTIVES[stage.method](classes))
+    objective = Sentinel if stage.role == "sentinel" else OBJECTIVES[stage.method]
+    learner = Learner(guard.network, objective(classes))
     run_training(learner, feed, checkpoint, f"Training the {stage.role}")
+    if stage.late:
+        guard.network.freeze_early_layers()
+        feed = replace(feed, recipe=stage.late, seed=request.seed + LATE_SEED_OFFSET)
+        run_training(learner, feed, late_checkpoint, "Training the late layers")
     return guard.eval()
 
 
@@ -145,12 +152,16 @@ def _join(guards: list[TrainedGuard], request: Request, material: Material) -> J
     return joined
 
 
-def _checkpoints(stage: Stage, request: Request, material: Material) -> tuple[Path, Path]:
+def _checkpoints(stage: Stage, request: Request, material: Material) -> list[Path]:
     """Named by all that decides the weights, so that a run only ever resumes its own."""
     output = request.output.resolve()
     folder = request.checkpoints or output.with_name(f"{output.name}.checkpoints")
-    stem = f"{stage.role}-{_digest([asdict(stage), request.seed, material.identity])}"
-    return folder / f"{stem}.safetensors", folder / f"{stem}-plain.safetensors"
+    first, whole = (
+        _digest([asdict(part), request.seed, material.identity])
+        for part in (replace(stage, late=None), stage)
+    )
+    names = (first, f"{first}-plain", f"{whole}-late")
+    return [folder / f"{stage.role}-{name}.safetensors" for name in names]
 
 
 def _remove_checkpoints(stages: list[Stage], request: Request, material: Material) -> None:

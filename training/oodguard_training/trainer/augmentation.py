@@ -5,6 +5,7 @@ or compressed, so `augment` varies all three, and both sides go through it.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from oodguard_training.attacks.corruptions import jpeg, random_corruptions
 from oodguard_training.attacks.corruptions.filters import grey, scale_of, smooth, span_unit_range
 from oodguard_training.attacks.randomness import Draw
 from oodguard_training.trainer.recipe import Recipe
+from oodguard_training.trainer.redrawing import REDRAWINGS, tile, two_tone
 
 SHIFT = 1 / 8  # Of the side: four pixels of 32.
 LOG_ZOOM = 0.22
@@ -39,7 +41,10 @@ def augment_outliers(images: Tensor, recipe: Recipe, draw: Draw) -> Tensor:
     """`augment`, and the changes that only an outlier can take and keep its label."""
     if recipe.augmentation == "crop":
         return augment(images, recipe, draw)
-    images = _sometimes(0.06, _tile, images, draw)
+    for redraw in REDRAWINGS if recipe.redrawn else ():
+        share = recipe.redrawn / len(REDRAWINGS)
+        images = _sometimes(share, partial(redraw, draw=draw), images, draw)
+    images = _sometimes(0.06, tile, images, draw)
     images = _sometimes(0.06, lambda chosen: _two_tone(chosen, draw), images, draw)
     images = _sometimes(0.1, lambda chosen: chosen.transpose(2, 3), images, draw)
     images = augment(images, recipe, draw)
@@ -110,18 +115,7 @@ def compress_enlarged(images: Tensor, draw: Draw) -> Tensor:
     return images + functional.avg_pool2d(_compress(enlarged, draw) - enlarged, 2)
 
 
-def _tile(images: Tensor) -> Tensor:
-    """A repeating pattern, of which pools of object photos hold few."""
-    side = images.shape[-1]
-    third = -(-side // 3)
-    small: Tensor = functional.interpolate(images, size=third, mode="bilinear", antialias=True)
-    return small.repeat(1, 1, 3, 3)[:, :, :side, :side]
-
-
 def _two_tone(images: Tensor, draw: Draw) -> Tensor:
-    """A flat graphic in two colours or two greys, of which pools of photos hold none."""
-    shapes = span_unit_range(smooth(grey(images), scale_of(images)))
-    mask = torch.sigmoid(30 * (shapes - draw.uniform((len(images), 1, 1, 1), 0.3, 0.7)))
-    ink, paper = draw.uniform((2, len(images), 3, 1, 1), -0.5, 1.5).clamp(0, 1)
-    graphic = paper + mask * (ink - paper)
+    """In two colours, or in two greys."""
+    graphic = two_tone(images, draw)
     return _sometimes(0.5, lambda chosen: chosen[:, :1].expand_as(chosen), graphic, draw)

@@ -49,14 +49,14 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 
 
 def build_optimizers(network: nn.Module, objective: nn.Module, recipe: Recipe) -> list[Optimizer]:
-    """Optimisers that between them hold every parameter once."""
+    """Optimisers that between them hold every trainable parameter once."""
     rate, decay = recipe.learning_rate, recipe.weight_decay
-    weights = list(network.parameters())
+    weights = [weight for weight in network.parameters() if weight.requires_grad]
     optimizers: list[Optimizer]
     if recipe.optimizer == "sgd":
         optimizers = [SGD(weights, rate, MOMENTUM, weight_decay=decay, nesterov=True)]
     elif recipe.optimizer == "adamw":
-        optimizers = [AdamW(weights, rate, weight_decay=decay)]
+        optimizers = [AdamW(weights, rate, weight_decay=decay, fused=True)]
     else:
         filters = [weight for weight in weights if weight.ndim == 4]
         others = [weight for weight in weights if weight.ndim != 4]

@@ -20,6 +20,7 @@ class Attack:
 
 
 VARIED_ATTACK = Attack(share=0.5, steps=2, varied=True, visits=4)
+REDRAWN = 0.45
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Recipe:
     weight_decay: float = 1e-4
     schedule: Literal["steps", "linear"] = "steps"
     augmentation: Literal["crop", "varied"] = "crop"
+    redrawn: float = 0.0  # About this share of the outliers become patterns and drawings.
     mirror: bool = True
     round_steps: int | None = None  # Between two minings; None is an epoch.
     preparation_images: int = 0  # Shown to the objective before training.
@@ -117,7 +119,8 @@ def default_recipe(paper: Recipe, *, photos: int, pretrained: bool = False) -> R
         attack=VARIED_ATTACK if paper.attack.share else Attack(),
     ).with_batch(64)
     if not pretrained:
-        return replace(recipe, epochs=_long_enough(10, 1000 * recipe.inliers, photos))
+        epochs = _long_enough(10, 1000 * recipe.inliers, photos)
+        return replace(recipe, epochs=epochs, redrawn=REDRAWN if paper.attack.share else 0.0)
     return replace(
         recipe,
         epochs=_long_enough(2.5, 300 * 40, photos),
@@ -128,10 +131,18 @@ def default_recipe(paper: Recipe, *, photos: int, pretrained: bool = False) -> R
     )
 
 
+def late_recipe(first: Recipe, epochs: float) -> Recipe:
+    """To go on from `first`. By then it is the outliers that are short, so they get half."""
+    half = (first.inliers + first.outliers) // 2
+    evened = replace(first, inliers=half, outliers=half) if first.outliers else first
+    return replace(evened, epochs=epochs, plain_epochs=0, preparation_images=0)
+
+
 def sentinel_recipe(*, photos: int) -> Recipe:
     """ATOM for a small network whose only job is to go on rejecting outliers under attack."""
     recipe = default_recipe(Recipe(), photos=photos)
-    return replace(recipe, outlier_weight=0.5, attack=replace(VARIED_ATTACK, share=1))
+    attack = replace(VARIED_ATTACK, share=1)
+    return replace(recipe, outlier_weight=0.3, redrawn=REDRAWN, attack=attack)
 
 
 def _long_enough(epochs: float, fewest_images: int, photos: int) -> float:
