@@ -25,7 +25,7 @@ from benchmarks.speed.routes import Timing
 PARTS = ("help", "routes", "evaluate", "add-class")
 LARGE_SIZE = (1600, 1200)  # About ten times the pixels of a clothing photo.
 SINGLE_PHOTOS, LARGE_PHOTOS = 60, 8
-PHOTOS_FOR_EACH_ADDED = 5
+ADDED_PHOTOS = (30, 300)
 
 
 def unseen_copies(paths: Sequence[Path], folder: Path) -> list[Path]:
@@ -89,14 +89,14 @@ class Jobs:
             yield timed("evaluate", f"2 × {count:,} photos", 2 * count / self.rate, *words)
 
     def add_class(self) -> Iterator[Timing]:
-        for count in (each // PHOTOS_FOR_EACH_ADDED for each in self.counts):
+        for count in ADDED_PHOTOS:
             daisies = inputs.sample(self.data / inputs.FLOWERS / "daisy", count)
             folder = inputs.link_into(self.scratch / f"new-{count}", daisies)
             words = ("add-class", self.bundle, folder, "-o", self.scratch / f"added-{count}")
             yield timed("add-class", f"{count:,} photos", count / self.rate, *words, "--device=cpu")
 
     def _single_images(self, port: int) -> Iterator[Timing]:
-        images = {
+        images: dict[str, list[Image.Image]] = {
             "400 px": [Image.open(path) for path in self.unseen[:SINGLE_PHOTOS]],
             "1,600 px": [inputs.mosaic(self.unseen, LARGE_SIZE, n) for n in range(LARGE_PHOTOS)],
         }

@@ -98,7 +98,8 @@ def recalibration(port: int, photos: Sequence[bytes], rate: float) -> Timing:
 
 
 def without_images(port: int, seconds: float) -> Iterator[Timing]:
-    requests = {f"GET {path}": request(b"", route=f"GET {path}") for path in READ_ONLY}
+    gets = (f"GET {path}" for path in READ_ONLY)
+    requests = {route: request(b"", route=route, headers=ADMIN) for route in gets}
     for route, content in (
         ("POST /threshold/recalibrate", {"reject_rate": 0.1}),
         ("POST /threshold/rollback", {"revision": 1}),

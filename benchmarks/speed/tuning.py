@@ -3,7 +3,6 @@
 import json
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -115,13 +114,15 @@ def _search(
         for loser in servers.keys() - {best()}:
             servers.pop(loser).close()
 
-    with ExitStack() as on_failure:
-        on_failure.callback(lambda: [server.close() for server in servers.values()])
+    try:
         attempt(Settings(workers=cores, threads=1, batch=1))
         attempt(Settings(workers=cores, threads=1, batch=case.batch))
         if cores > 1:
             attempt(Settings(workers=1, threads=cores, batch=cores * case.batch))
         if peer.framework == "LitServe" and rates[best()] > FAST_QUEUE_RATE:
             attempt(replace(best(), fast_queue=True))
-        on_failure.pop_all()
+    except BaseException:
+        for server in servers.values():
+            server.close()
+        raise
     return servers[best()], best(), rates

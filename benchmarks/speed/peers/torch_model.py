@@ -23,7 +23,7 @@ class Backbone:
         is_sized = published is not None and published.fixed_input_size
         sized: dict[str, Any] = {"img_size": size} if is_sized else {}
         self.network = timm.create_model(name, pretrained=True, num_classes=0, **sized).eval()
-        self.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network.to(memory_format=torch.channels_last)
         config = timm.data.resolve_model_data_config(self.network) | {"input_size": (3, size, size)}
         self.transform: Callable[[Image.Image], Tensor] = timm.data.create_transform(**config)
 
