@@ -16,6 +16,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Keep features and pixels out of the user's cache, but go on using its downloaded models."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("HF_HOME", str(usual / "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 def unavailable(reason):
     """Skip for want of a program, except in CI, which installs them all."""
     (pytest.fail if os.environ.get("CI") and os.environ.get("REAL_PHOTOS") else pytest.skip)(reason)

@@ -1,11 +1,11 @@
 """Decodes images on every core and runs whatever is ready as one batch, never waiting for more."""
 
 import os
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -18,6 +18,9 @@ from oodguard.machine import usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+# A decoded image is not held back for a batch once it has waited this long.
+LONGEST_HOLD_SECONDS = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,30 +51,50 @@ class _Job:
 
 
 class Batcher:
-    """Its threads start on first use and end when it is dropped."""
+    """Each thread decodes and also runs the graph, since a hand-over would cost a context switch.
+
+    Its threads start on first use and end when it is dropped.
+    """
 
     def __init__(self, engine: Engine, spec: InputSpec, observer: Observer | None = None) -> None:
         self._engine, self._spec, self._observer = engine, spec, observer
-        self._make_pools()
+        # Threads that wait for a GPU use no core, so decoding goes on beside them.
+        self._threads = usable_cores() + (engine.streams if engine.device == "cuda" else 0)
+        self._start()
 
     def submit(self, image: ImageSource) -> Future[Scored]:
         """Queue one image. A bad image fails its own future and no other."""
         if self._process != os.getpid():  # threads do not survive a fork
-            self._make_pools()
+            self._start()
         future: Future[Scored] = Future()
-        self._decoders.submit(self._decode, image, future, time.perf_counter())
+        self._queued.append((image, future, time.perf_counter()))
+        self._pool.submit(self._work)
         return future
 
     def stream(self, images: Iterable[ImageSource]) -> Iterator[Future[Scored]]:
         """Yield a future for each image, in order, with only a few in memory at a time."""
-        window = 2 * self._engine.streams * self._engine.max_batch + usable_cores()
+        window = 2 * self._engine.streams * self._engine.max_batch + self._threads
         return submit_ahead(self.submit, images, window)
 
-    def _make_pools(self) -> None:
-        self._decoders = ThreadPoolExecutor(usable_cores(), "decode")
-        self._runners = ThreadPoolExecutor(self._engine.streams, "infer")
+    def _start(self) -> None:
+        self._pool = ThreadPoolExecutor(self._threads, "judge")
+        self._queued: deque[tuple[ImageSource, Future[Scored], float]] = deque()
         self._ready: deque[_Job] = deque()
+        self._lock, self._running = threading.Lock(), 0
         self._process = os.getpid()
+
+    def _work(self) -> None:
+        self._decode(*self._queued.popleft())
+        while jobs := self._take_batch():
+            try:
+                self._run(jobs)
+            except Exception as error:
+                for job in jobs:
+                    if not job.future.done():
+                        job.future.set_exception(error)
+            finally:
+                with self._lock:
+                    self._running -= 1
 
     def _decode(self, image: ImageSource, future: Future[Scored], queued_at: float) -> None:
         if not future.set_running_or_notify_cancel():
@@ -81,25 +104,26 @@ class Batcher:
             pixels = decode(image, self._spec)
         except Exception as error:
             future.set_exception(error)
-            return
-        self._ready.append(_Job(future, pixels, self._record("decode", started)))
-        self._runners.submit(self._run_ready)
+        else:
+            self._ready.append(_Job(future, pixels, self._record("decode", started)))
 
-    def _run_ready(self) -> None:
-        jobs: list[_Job] = []
-        with suppress(IndexError):  # an earlier call may have taken this one's job along
-            while len(jobs) < self._engine.max_batch:
-                jobs.append(self._ready.popleft())
-        if not jobs:
-            return
+    def _take_batch(self) -> list[_Job]:
+        """Take nothing if another call is sure to come: after a run, or for a queued image."""
+        with self._lock:
+            size = min(len(self._ready), self._engine.max_batch)
+            if not size or self._running >= self._engine.streams:
+                return []
+            held = time.perf_counter() - self._ready[0].ready_at
+            backlog = len(self._queued) >= self._threads
+            if size < self._engine.max_batch and backlog and held < LONGEST_HOLD_SECONDS:
+                return []
+            self._running += 1
+            return [self._ready.popleft() for _ in range(size)]
+
+    def _run(self, jobs: list[_Job]) -> None:
         started = self._record("batch_wait", jobs[0].ready_at)
-        try:
-            pixels = np.stack([job.pixels for job in jobs])
-            logits, scores, embeddings = self._engine.run_with_embeddings(pixels)
-        except Exception as error:
-            for job in jobs:
-                job.future.set_exception(error)
-            return
+        pixels = np.array([job.pixels for job in jobs])
+        logits, scores, embeddings = self._engine.run_with_embeddings(pixels)
         self._record("inference", started)
         if self._observer:
             self._observer.batch(len(jobs))

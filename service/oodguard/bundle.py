@@ -6,8 +6,9 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,9 +24,10 @@ MANIFEST = "manifest.json"
 MODEL = "model.onnx"
 SCORES = "calibration_scores.npy"
 FITTED = "fitted_hashes.npy"
+PROBES = "probes.npy"
+CUDA_HALF = "model.fp16.onnx"
 WEIGHTS = "weights.safetensors"
 FEATURES = "features.safetensors"
-SERVING_FILES = (MODEL, SCORES, FITTED)
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries the shipped bundles inside the package; a checkout has them at its root.
@@ -47,14 +49,11 @@ class Bundle:
         """Open a folder, or a shipped bundle by its name."""
         path = _locate(source)
         manifest, digest = _read_manifest(path)
-        for name in {*SERVING_FILES, *manifest.checksums}:
-            if name in SERVING_FILES or (path / name).exists():
-                _read_verified(path, manifest, name)
+        for name in {MODEL, *manifest.checksums} - {SCORES, FITTED}:
+            if name in (MODEL, PROBES) or (path / name).exists():
+                _verify(path, manifest, name)
         record = manifest.calibration
-        scores, fitted = (
-            np.load(io.BytesIO(_read_verified(path, manifest, name)), allow_pickle=False)
-            for name in (SCORES, FITTED)
-        )
+        scores, fitted = (_array(_read_verified(path, manifest, name)) for name in (SCORES, FITTED))
         calibration = Calibration.at_rate(scores, record.reject_rate, record.confidence)
         if (calibration.threshold, len(scores)) != (record.threshold, record.n):
             raise BundleError(
@@ -63,9 +62,16 @@ class Bundle:
             )
         return cls(path, manifest, digest, calibration, frozenset(fitted.tolist()))
 
+    def has(self, name: str) -> bool:
+        """Files that serving can do without may have been deleted, to save space."""
+        return name in self.manifest.checksums and (self.path / name).exists()
+
     def read(self, name: str) -> bytes:
         """Return one of the bundle's files, checked against its checksum."""
         return _read_verified(self.path, self.manifest, name)
+
+    def array(self, name: str) -> NDArray[Any]:
+        return _array(self.read(name))
 
 
 def checksum(content: bytes) -> str:
@@ -101,7 +107,7 @@ def write_bundle(
     contents = {**files, MANIFEST: (manifest.model_dump_json(indent=2) + "\n").encode()}
     try:
         if target.exists():  # keep what the user put there, such as a model card
-            own = {*contents, WEIGHTS, FEATURES}
+            own = {*contents, WEIGHTS, FEATURES, PROBES, CUDA_HALF}
             shutil.copytree(
                 target, staging, True, lambda folder, _: own if Path(folder) == target else ()
             )
@@ -111,7 +117,7 @@ def write_bundle(
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-        Bundle.open(staging)
+        written = Bundle.open(staging)
         if target.exists():
             target.rename(retired)
         staging.rename(target)
@@ -122,7 +128,7 @@ def write_bundle(
             retired.rename(target)
         for leftover in (staging, retired):
             shutil.rmtree(leftover, ignore_errors=True)
-    return Bundle.open(target)
+    return replace(written, path=target)
 
 
 def _locate(source: str | os.PathLike[str]) -> Path:
@@ -155,11 +161,33 @@ def _read_manifest(path: Path) -> tuple[Manifest, str]:
     return manifest, checksum(json.dumps(document, sort_keys=True).encode())
 
 
+def _array(content: bytes) -> NDArray[Any]:
+    array: NDArray[Any] = np.load(io.BytesIO(content), allow_pickle=False)
+    return array
+
+
 def _read_verified(path: Path, manifest: Manifest, name: str) -> bytes:
-    try:
-        content = (path / name).read_bytes()
-    except OSError as error:
-        raise BundleError(f"{path / name} cannot be read: {error.strerror}.") from error
-    if checksum(content) != manifest.checksums.get(name):
-        raise BundleError(f"{path / name} does not match its checksum: it is damaged or edited.")
+    with _opened(path / name) as file:
+        content = file.read()
+    _compare(checksum(content), path, manifest, name)
     return content
+
+
+def _verify(path: Path, manifest: Manifest, name: str) -> None:
+    """Check a file without holding it in memory."""
+    with _opened(path / name) as file:
+        _compare(hashlib.file_digest(file, "sha256").hexdigest(), path, manifest, name)
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[io.BufferedReader]:
+    try:
+        with file.open("rb") as stream:
+            yield stream
+    except OSError as error:
+        raise BundleError(f"{file} cannot be read: {error.strerror}.") from error
+
+
+def _compare(found: str, path: Path, manifest: Manifest, name: str) -> None:
+    if found != manifest.checksums.get(name):
+        raise BundleError(f"{path / name} does not match its checksum: it is damaged or edited.")

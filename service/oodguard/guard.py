@@ -8,9 +8,8 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from oodguard.batcher import Batcher, Observer, Scored
-from oodguard.bundle import MODEL, Bundle
+from oodguard.bundle import Bundle
 from oodguard.calibration import Calibration
-from oodguard.engine import Engine
 from oodguard.errors import (
     BundleError,
     ImageError,
@@ -21,6 +20,7 @@ from oodguard.errors import (
 )
 from oodguard.images import ImageSource
 from oodguard.options import DEFAULT_BUNDLE, DEFAULT_TOP_K, Device
+from oodguard.variants import start_engine
 
 BUNDLE_REVISION = 1
 
@@ -49,7 +49,7 @@ class Verdict(BaseModel):
 
 
 class Guard:
-    """A loaded bundle. It is safe to share between threads."""
+    """A loaded bundle, which is safe to share between threads. `variant` is the graph in use."""
 
     def __init__(
         self, bundle: Bundle, device: Device = "auto", observer: Observer | None = None
@@ -57,16 +57,17 @@ class Guard:
         self.bundle = bundle
         self.manifest = bundle.manifest
         self.calibration = bundle.calibration
-        self.engine = Engine(bundle.read(MODEL), self.manifest.input, device)
-        if self.engine.class_count != len(self.manifest.classes):
+        self.engine, self.variant = start_engine(bundle, device)
+        spec = self.manifest.input
+        blank = np.zeros((1, spec.height, spec.width, 3), np.uint8)
+        class_count = self.engine.run(blank)[0].shape[1]
+        if class_count != len(self.manifest.classes):
             raise BundleError(
                 f"The manifest of {bundle.path} lists {len(self.manifest.classes)} classes, "
-                f"and its graph gives {self.engine.class_count}."
+                f"and its graph gives {class_count}."
             )
         counts = self.manifest.calibration.class_counts
-        if counts and (
-            len(counts) != self.engine.class_count or min(counts) < 0 or not any(counts)
-        ):
+        if counts and (len(counts) != class_count or min(counts) < 0 or not any(counts)):
             raise BundleError(f"The class counts in the manifest of {bundle.path} are not valid.")
         self.batcher = Batcher(self.engine, self.manifest.input, observer)
 
@@ -103,10 +104,11 @@ class Guard:
             raise InvalidValueError(f"top_k must be at least 1, not {top_k}.")
         calibration = calibration or self.calibration
         weights = np.exp(scored.logits - scored.logits.max(), dtype=np.float64)
-        probabilities = weights / weights.sum()
+        likeliest = (-weights).argsort(kind="stable")[:top_k]
+        probabilities = (weights[likeliest] / weights.sum()).tolist()
         predictions = [
-            Prediction(label=self.manifest.classes[index], probability=probabilities[index])
-            for index in np.argsort(-probabilities, kind="stable")[:top_k]
+            Prediction(label=self.manifest.classes[index], probability=probability)
+            for index, probability in zip(likeliest.tolist(), probabilities, strict=True)
         ]
         return Verdict(
             label=predictions[0].label,

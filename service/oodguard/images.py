@@ -27,7 +27,8 @@ MAX_SIDE = 65_535
 
 # These two are part of the decoding rule: a change would move scores.
 LARGE_IMAGE_PIXELS = 2_000_000
-REDUCING_GAP = 3.0
+# By the rule's version: a box filter first shrinks an image to no less than this times the size.
+REDUCING_GAPS = {"1": 3.0, "2": 1.0}
 
 FORMATS = ("PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
@@ -51,7 +52,11 @@ class InputSpec(BaseModel):
     height: PositiveInt
     width: PositiveInt
     decoding: Literal[
-        "stretch-bicubic-1", "stretch-bilinear-1", "crop-bicubic-1", "crop-bilinear-1"
+        "stretch-bicubic-1",
+        "stretch-bilinear-1",
+        "stretch-bilinear-2",
+        "crop-bicubic-1",
+        "crop-bilinear-1",
     ] = "stretch-bicubic-1"
     crop: float = Field(1, gt=0, le=1, description="The share of the shorter side that crop keeps.")
 
@@ -98,8 +103,9 @@ def decode(source: ImageSource, spec: InputSpec) -> Pixels:
             if reduction > 1:
                 image = image.reduce(reduction)
             size, box = (spec.width, spec.height), _kept_box(image.size, spec)
-            resampling = Image.Resampling[spec.decoding.split("-")[1].upper()]
-            image = image.resize(size, resampling, box, REDUCING_GAP)
+            _, kernel, version = spec.decoding.split("-")
+            resampling = Image.Resampling[kernel.upper()]
+            image = image.resize(size, resampling, box, REDUCING_GAPS[version])
         return np.asarray(image)
     except (ImageError, MemoryError):
         raise

@@ -31,6 +31,13 @@ class Architecture(_Section):
     arguments: dict[str, JsonValue]
 
 
+class Probe(_Section):
+    """What a synthetic input must score, wherever the bundle is served."""
+
+    score: float
+    tolerance: float
+
+
 class Manifest(_Section):
     format_version: Literal[1] = 1
     name: str
@@ -39,6 +46,8 @@ class Manifest(_Section):
     method: str
     calibration: CalibrationRecord
     score_tolerance: float = Field(description="How far batch or device may move a score.")
+    probes: list[Probe] = []
+    cuda_variants: list[FileName] = Field([], description="Graphs for CUDA, the fastest first.")
     checksums: dict[FileName, str] = Field(description="SHA-256 of each file.")
     architecture: Architecture | None = None
     provenance: dict[str, JsonValue] = Field(description="How the bundle was made.")

@@ -10,7 +10,7 @@ import onnx.parser
 from oodguard import bundle
 from oodguard.calibration import Calibration
 from oodguard.images import InputSpec, decode, pixel_digest
-from oodguard.manifest import CalibrationRecord, Manifest
+from oodguard.manifest import CalibrationRecord, Manifest, Probe
 from tests.support.pictures import scene
 
 SPEC = InputSpec(height=16, width=16)
@@ -38,14 +38,27 @@ FINITE_GRAPH = (
 
 
 def write_toy_bundle(
-    path, classes=CLASSES, scores=SCORES, overwrite=False, graph=GRAPH, class_counts=None
+    path,
+    classes=CLASSES,
+    scores=SCORES,
+    overwrite=False,
+    graph=GRAPH,
+    class_counts=None,
+    probe_levels=(),
+    variants=None,
 ):
+    """Probes are flat grey images, each of which scores its own level."""
     fitted = np.array([pixel_digest(decode(FITTED_PHOTO, SPEC))], np.uint64)
     files = {
         bundle.MODEL: onnx.parser.parse_model(graph).SerializeToString(),
         bundle.SCORES: bundle.array_file(scores),
         bundle.FITTED: bundle.array_file(fitted),
     }
+    for name, text in (variants or {}).items():
+        files[name] = onnx.parser.parse_model(text).SerializeToString()
+    if probe_levels:
+        probes = np.stack([np.full((16, 16, 3), level, np.uint8) for level in probe_levels])
+        files[bundle.PROBES] = bundle.array_file(probes)
     threshold = Calibration.at_rate(scores, 0.05).threshold
     manifest = Manifest(
         name=path.name,
@@ -56,6 +69,8 @@ def write_toy_bundle(
             threshold=threshold, reject_rate=0.05, n=len(scores), class_counts=class_counts
         ),
         score_tolerance=1e-3,
+        probes=[Probe(score=level, tolerance=0.5) for level in probe_levels],
+        cuda_variants=list(variants or {}),
         checksums={name: bundle.checksum(content) for name, content in files.items()},
         provenance={},
     )

@@ -33,6 +33,7 @@ def create_app(service: Service) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.service = service
+    app.add_middleware(predict.Shortcut)
     app.add_middleware(ObserveRequests, metrics=service.metrics)
     for kind in (OodguardError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, error_response)

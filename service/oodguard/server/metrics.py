@@ -1,6 +1,8 @@
 """What the server tells Prometheus."""
 
 from collections.abc import Callable
+from functools import cache
+from typing import TypeVar
 
 from prometheus_client import (
     CollectorRegistry,
@@ -15,12 +17,20 @@ from prometheus_client import (
 from oodguard.errors import OverloadedError, ScoreError, ServerError
 from oodguard.guard import Guard, Verdict
 
+Labelled = TypeVar("Labelled", Counter, Histogram)
+
 SECONDS = (
     *(0.00025, 0.0005, 0.001, 0.0015, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03),
     *(0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30),
 )
 P_VALUES = (0.001, 0.01, 0.025, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1)
 BATCH_SIZES = (1, 2, 4, 8, 16, 32)
+
+
+@cache
+def _series(metric: Labelled, *labels: object) -> Labelled:
+    """The library checks the labels, under a lock, at every look-up."""
+    return metric.labels(*labels)
 
 
 class Metrics:
@@ -64,21 +74,21 @@ class Metrics:
         return generate_latest(self.registry)
 
     def stage(self, name: str, seconds: float) -> None:
-        self._stages.labels(name).observe(seconds)
+        _series(self._stages, name).observe(seconds)
 
     def batch(self, size: int) -> None:
         self._batches.observe(size)
 
     def verdict(self, verdict: Verdict) -> None:
-        self._predictions.labels("rejected" if verdict.rejected else "accepted").inc()
+        _series(self._predictions, "rejected" if verdict.rejected else "accepted").inc()
         self._p_values.observe(verdict.p_value)
 
     def error(self, code: str) -> None:
         self._errors.labels(code).inc()
 
     def request(self, route: str, status: int, seconds: float) -> None:
-        self._requests.labels(route, status).inc()
-        self._durations.labels(route).observe(seconds)
+        _series(self._requests, route, status).inc()
+        _series(self._durations, route).observe(seconds)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"oodguard_{name}", meaning, labels, registry=self.registry)

@@ -115,6 +115,7 @@ def _announce(service: Service, listener: socket.socket) -> None:
         url=url,
         model=served.guard.manifest.name,
         device=served.guard.engine.device,
+        variant=served.guard.variant,
         device_note=served.guard.engine.device_note,
         threshold=served.revision.calibration.threshold,
         revision=served.revision.number,

@@ -81,6 +81,7 @@ class ScoreHistogram(BaseModel):
 class ModelInfo(Manifest):
     digest: str
     device: str
+    variant: str = Field(description="The bundle's graph that is in use.")
     device_note: str | None = Field(description="Why `auto` did not get CUDA.")
     limits: dict[str, int]
     review: bool = Field(description="Whether images are kept for review.")

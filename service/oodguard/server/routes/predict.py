@@ -2,7 +2,8 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Query, Request, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from oodguard.errors import OodguardError, UsageError
 from oodguard.guard import Verdict
@@ -51,6 +52,25 @@ async def predict(request: Request, top_k: TopK = DEFAULT_TOP_K) -> Verdict:
         raise outcome
     request.state.rejected = outcome.rejected
     return outcome
+
+
+class Shortcut:
+    """Answers a plain POST /predict ahead of FastAPI's routing, which costs as much as the rest."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._route = router.routes[0]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (scope.get("method"), scope.get("path")) != ("POST", "/predict") or scope[
+            "query_string"
+        ]:
+            return await self._app(scope, receive, send)
+        scope["route"] = self._route
+        verdict = await predict(Request(scope, receive))
+        await Response(verdict.model_dump_json(), media_type="application/json")(
+            scope, receive, send
+        )
 
 
 @router.post(

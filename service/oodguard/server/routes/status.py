@@ -27,6 +27,7 @@ async def model(request: Request) -> ModelInfo:
         **dict(guard.manifest),
         digest=guard.bundle.digest,
         device=guard.engine.device,
+        variant=guard.variant,
         device_note=guard.engine.device_note,
         limits={
             "image_bytes": min(MAX_IMAGE_BYTES, service.uploads.capacity),
