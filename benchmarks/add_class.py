@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.unseen_sets import FeatureCache, PhotoSet, cifar_subset
+from benchmarks.unseen_sets import Features, PhotoSet, cifar_subset
 from oodguard.calibration import Calibration
 from oodguard_training.fitting.add_class import balance, extend
 from oodguard_training.fitting.learning import judge_with_head
@@ -23,28 +23,28 @@ FIRST, AT_A_TIME, RATE = 10, 2, 0.05
 OLD_FITTED, NEW_FITTED, NEW_PHOTOS = 35, 10, 20
 
 
-def run(cache: FeatureCache, photos: PhotoSet, seed: int) -> list[list[float]]:
+def run(features: Features, photos: PhotoSet, seed: int) -> list[list[float]]:
     names = random.Random(seed).sample(sorted(photos.train), len(photos.train))
     fitted = [photos.train[name][:OLD_FITTED] for name in names[:FIRST]]
-    judge, material = judge_with_head("auto", cache.widths, *cache.labelled(fitted))
+    judge, material = judge_with_head("auto", features.widths, *features.labelled(fitted))
     judge.detector.fit(material)
-    held = cache.labelled([photos.train[name][OLD_FITTED:] for name in names[:FIRST]])
+    held = features.labelled([photos.train[name][OLD_FITTED:] for name in names[:FIRST]])
     memory, rows = Memory.of(judge, material.summary, held[0], held[1].tolist()), []
     for count in range(FIRST + AT_A_TIME, len(names) + 1, AT_A_TIME):
         new = [photos.train[name] for name in names[count - AT_A_TIME : count]]
         fitted += [own[:NEW_FITTED] for own in new]
         parts = (
-            cache.labelled([own[:NEW_FITTED] for own in new]),
-            cache.labelled([own[NEW_FITTED:NEW_PHOTOS] for own in new]),
+            features.labelled([own[:NEW_FITTED] for own in new]),
+            features.labelled([own[NEW_FITTED:NEW_PHOTOS] for own in new]),
         )
         features, labels = (torch.cat(pair) for pair in zip(*parts, strict=True))
         memory = extend(judge, memory, features, labels, len(parts[0][0]))
         balance(judge, memory, RATE, None)
         threshold = Calibration.at_rate(judge(held[0])[1], RATE).threshold
 
-        test, truth = cache.labelled([photos.test[name] for name in names[:count]])
+        test, truth = features.labelled([photos.test[name] for name in names[:count]])
         logits, scores, _ = judge(test)
-        refit = judge_with_head("msp", cache.widths, *cache.labelled(fitted))[0]
+        refit = judge_with_head("msp", features.widths, *features.labelled(fitted))[0]
         right, rejected, is_new = logits.argmax(1) == truth, scores >= threshold, truth >= FIRST
         refit_right = refit.read(test).logits.argmax(1) == truth
         flags = (
@@ -64,12 +64,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cifar100", type=Path, required=True)
     parser.add_argument("--preset", default="best")
-    parser.add_argument("--cache", type=Path, default=Path.home() / ".cache" / "oodguard-features")
     given = parser.parse_args()
-    photos, cache = cifar_subset(given.cifar100), FeatureCache(given.preset, given.cache)
-    cache.labelled([*photos.train.values(), *photos.test.values()])
+    photos = cifar_subset(given.cifar100)
+    features = Features(given.preset, photos, ours=True)
     print("| Classes | Accuracy | Of a new fit | Old | Added | Old rejected | Added rejected |")
-    for count, *figures in np.mean([run(cache, photos, seed) for seed in range(3)], axis=0):
+    for count, *figures in np.mean([run(features, photos, seed) for seed in range(3)], axis=0):
         print(f"| {count:.0f} | {' | '.join(f'{figure:.1f}' for figure in figures)} |")
 
 

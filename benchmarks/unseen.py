@@ -9,6 +9,7 @@ the test photos themselves, which favours it.
 import argparse
 import warnings
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +18,12 @@ from pytorch_ood import detector as peer
 from sklearn.linear_model import LogisticRegressionCV
 from torch import Tensor, nn
 
-from benchmarks.unseen_sets import FeatureCache, PhotoSet, far_photos, photo_sets
+from benchmarks.unseen_sets import Features, PhotoSet, far_photos, photo_sets
 from oodguard_training.fitting.learning import judge_with_head
 from oodguard_training.metrics import auroc, paper_threshold
 
 SPLITS = (0, 1, 2)
-OURS = "auto"
+OURS, SERVED_PEER = "auto", "KNN k=1"
 
 
 def peer_scores(train: Tensor, labels: Tensor, queries: Tensor) -> tuple[dict[str, Tensor], Tensor]:
@@ -56,26 +57,40 @@ def peer_scores(train: Tensor, labels: Tensor, queries: Tensor) -> tuple[dict[st
     return scores, head(queries)
 
 
+def split_rows(
+    features: Features, photos: PhotoSet, far: list[Path], split: int, per_class: int | None
+) -> tuple[Tensor, Tensor, list[Tensor], Tensor]:
+    """Return training rows and labels, test rows (known, unseen, far), and the known's labels."""
+    seen = photos.seen_classes(split)
+    train, labels = features.labelled([photos.train[name][:per_class] for name in seen])
+    inside, truth = features.labelled([photos.test[name] for name in seen])
+    left_out = [name for name in photos.train if name not in seen]
+    unseen = features.labelled([photos.train[name] + photos.test[name] for name in left_out])[0]
+    return train, labels, [inside, unseen, features.labelled([far])[0]], truth
+
+
 def run_split(
-    cache: FeatureCache, photos: PhotoSet, far: Tensor, split: int, per_class: int | None
+    ours: Features,
+    exact: Features,
+    photos: PhotoSet,
+    far: list[Path],
+    split: int,
+    per_class: int | None,
 ) -> dict[str, tuple[float, ...]]:
     """Return, for each detector: unseen accepted, far accepted, unseen AUROC and accuracy."""
-    seen = photos.seen_classes(split)
-    train, labels = cache.labelled([photos.train[name][:per_class] for name in seen])
-    inside, truth = cache.labelled([photos.test[name] for name in seen])
-    left_out = [name for name in photos.train if name not in seen]
-    unseen = cache.labelled([photos.train[name] + photos.test[name] for name in left_out])[0]
-    queries = torch.cat([inside, unseen, far])
-
-    judge, material = judge_with_head(OURS, cache.widths, train, labels)
+    train, labels, tests, truth = split_rows(ours, photos, far, split, per_class)
+    judge, material = judge_with_head(OURS, ours.widths, train, labels)
     judge.detector.fit(material)
-    our_logits, our_scores, _ = judge(queries)
-    theirs, their_logits = peer_scores(judge.layers(train)[-1], labels, judge.layers(queries)[-1])
+    our_logits, our_scores, _ = judge(torch.cat(tests))
+
+    train, labels, tests, truth = split_rows(exact, photos, far, split, per_class)
+    final = slice(-exact.widths[-1], None)
+    theirs, their_logits = peer_scores(train[:, final], labels, torch.cat(tests)[:, final])
 
     def figures(scores: Tensor, logits: Tensor) -> tuple[float, ...]:
-        own, near, distant = scores.double().split([len(inside), len(unseen), len(far)])
+        own, near, distant = scores.double().split([len(part) for part in tests])
         accepted = (float((part < paper_threshold(own)).float().mean()) for part in (near, distant))
-        accuracy = float((logits[: len(inside)].argmax(1) == truth).float().mean())
+        accuracy = float((logits[: len(truth)].argmax(1) == truth).float().mean())
         return *accepted, auroc(own, near), accuracy
 
     results = {name: figures(scores, their_logits) for name, scores in theirs.items()}
@@ -92,7 +107,8 @@ def print_row(title: str, runs: list[dict[str, tuple[float, ...]]]) -> None:
     best = min(means, key=lambda name: means[name][0])
     pairs = [f"{one:.1f} / {other:.1f}" for one, other in zip(ours, means[best], strict=True)]
     ratio = ours[0] / means[best][0]
-    print(f"| {title} | {best} | {pairs[0]} | {ratio:.2f} | {' | '.join(pairs[1:])} |", flush=True)
+    cells = (title, best, pairs[0], f"{ratio:.2f}", *pairs[1:], f"{means[SERVED_PEER][2]:.1f}")
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 @torch.no_grad()
@@ -101,23 +117,20 @@ def main() -> None:
     for name in ("clothing", "cifar100", "flowers"):
         parser.add_argument(f"--{name}", type=Path, required=True)
     parser.add_argument("--far", type=Path, nargs="+", required=True)
-    parser.add_argument("--presets", nargs="+", default=["fast", "best"])
+    parser.add_argument("--presets", nargs="+", default=["fast", "balanced", "best"])
     parser.add_argument("--per-class", type=int, help="Training photos a class; else all drawn.")
-    parser.add_argument("--cache", type=Path, default=Path.home() / ".cache" / "oodguard-features")
     given = parser.parse_args()
     warnings.simplefilter("ignore", FutureWarning)
     print("Means over three splits, in percent, as auto / best peer")
     print(
-        "| Preset | Set | Best peer | Unseen accepted | Ratio | Far accepted | AUROC | Accuracy |"
+        "| Preset | Set | Shortcuts | Best peer | Unseen accepted | Ratio | Far accepted | AUROC "
+        f"| Accuracy | AUROC of {SERVED_PEER} |"
     )
     sets, far = photo_sets(given.clothing, given.cifar100, given.flowers), far_photos(given.far)
-    every = [p for s in sets for part in (s.train, s.test) for own in part.values() for p in own]
-    for preset in given.presets:
-        cache = FeatureCache(preset, given.cache)
-        cache.rows(every + far)
-        for photos in sets:
-            runs = [run_split(cache, photos, cache.rows(far), s, given.per_class) for s in SPLITS]
-            print_row(f"{preset} | {photos.name}", runs)
+    for preset, photos in product(given.presets, sets):
+        ours, exact = (Features(preset, photos, ours=each) for each in (True, False))
+        runs = [run_split(ours, exact, photos, far, split, given.per_class) for split in SPLITS]
+        print_row(f"{preset} | {photos.name} | {', '.join(ours.shortcuts) or 'none'}", runs)
 
 
 if __name__ == "__main__":

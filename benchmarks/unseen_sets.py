@@ -2,17 +2,19 @@
 
 import random
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from oodguard.folders import find_images
-from oodguard.images import decode
-from oodguard_training.detectors.auto import Auto
+from oodguard.images import InputSpec, decode, pixel_digest
+from oodguard_training.data import Photo, hold_out
+from oodguard_training.fitting.job import fastest_extractor
 from oodguard_training.fitting.options import FitOptions, PresetName
 from oodguard_training.networks.sources import Backbone
-from oodguard_training.networks.trunk import Extractor
+from oodguard_training.progress import Stopwatch
 
 UNSEEN_SHARE = 0.3
 FAR_PHOTOS = 75
@@ -61,29 +63,35 @@ def far_photos(folders: list[Path]) -> list[Path]:
     return [p for folder in folders for p in generator.sample(find_images(folder), FAR_PHOTOS)]
 
 
-class FeatureCache:
-    """A preset's features, as `fit` extracts them, kept on disk between runs."""
+class Features:
+    """A preset's features, kept in `fit`'s cache between runs.
 
-    def __init__(self, preset: PresetName, folder: Path) -> None:
-        self._preset, self._file = preset, folder / f"{preset}.pt"
-        folder.mkdir(parents=True, exist_ok=True)
-        self._stored = torch.load(self._file) if self._file.exists() else {"rows": {}}
+    Ours are what `fit` would choose for the set. The peers' come from the exact network, behind
+    Pillow's usual resizing.
+    """
 
-    @property
-    def widths(self) -> list[int]:
-        return self._stored["widths"]
+    def __init__(self, preset: PresetName, photos: PhotoSet, *, ours: bool) -> None:
+        source = Backbone(FitOptions(preset=preset, exact=not ours))
+        if not ours:
+            source.spec = source.spec.model_copy(update={"decoding": "stretch-bicubic-1"})
+        self._spec = source.spec
+        train = hold_out(self._photos(list(photos.train.values())), 0, seed=0)[0]
+        self._extract = fastest_extractor(source, train, Stopwatch())
+        self.widths, self.shortcuts = self._extract.trunk.widths, self._extract.trunk.shortcuts
 
-    def rows(self, paths: list[Path]) -> Tensor:
-        if missing := [path for path in paths if str(path) not in self._stored["rows"]]:
-            source = Backbone(FitOptions(preset=self._preset))
-            trunk = source.trunk(Auto.taps, decode(missing[0], source.spec)[None])
-            rows = Extractor(trunk, "auto").photos(missing, f"Features for {self._preset}")
-            self._stored["rows"].update(zip(map(str, missing), rows, strict=True))
-            self._stored["widths"] = trunk.widths
-            torch.save(self._stored, self._file)
-        return torch.stack([self._stored["rows"][str(path)] for path in paths])
-
-    def labelled(self, photos: list[list[Path]]) -> tuple[Tensor, Tensor]:
+    def labelled(self, paths: list[list[Path]]) -> tuple[Tensor, Tensor]:
         """Return the rows and labels of one list of photos for each class."""
-        labels = torch.tensor([label for label, own in enumerate(photos) for _ in own])
-        return self.rows([path for own in photos for path in own]), labels
+        photos = self._photos(paths)
+        return self._extract.photos(photos, "Features"), torch.tensor([p.label for p in photos])
+
+    def _photos(self, paths: list[list[Path]]) -> list[Photo]:
+        return [
+            Photo(path, label, _digest(path, self._spec))
+            for label, own in enumerate(paths)
+            for path in own
+        ]
+
+
+@cache
+def _digest(path: Path, spec: InputSpec) -> int:
+    return pixel_digest(decode(path, spec))

@@ -6,6 +6,7 @@ Every run is a fresh process on the same photos, with the backbone already downl
 starts each round with an empty cache, which its refit then finds warm.
 """
 
+import re
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -16,7 +17,6 @@ from benchmarks.speed import inputs
 from benchmarks.speed.figures import note, ratios, spread, table
 from benchmarks.speed.processes import OODGUARD, Finished, run_timed
 from benchmarks.speed.tuning import torch_fit_command
-from oodguard.bundle import Bundle
 from oodguard.folders import find_images
 from oodguard.machine import usable_cores
 from oodguard_training.fitting.options import PRESETS, PresetName
@@ -30,10 +30,9 @@ def fit_ours(photos: Path, preset: PresetName, bundle: Path, cache: Path) -> tup
     """The run, and the seconds of it that went on export."""
     command = (*OODGUARD, "fit", photos, "-o", bundle, f"--preset={preset}", "--device=cpu")
     run = run_timed(*command, "--detector=mahalanobis", XDG_CACHE_HOME=str(cache), **MODEL_CACHE)
-    stages = Bundle.open(bundle).manifest.provenance.get("seconds")
-    note(f"  Seconds by stage: {stages or 'not recorded, so export counts as 0'}")
-    export = stages.get("export") if isinstance(stages, dict) else None
-    return run, export if isinstance(export, int | float) else 0
+    note(run.output)
+    [export] = re.findall(r"Exporting took ([\d.]+) s", run.errors)
+    return run, float(export)
 
 
 def main() -> None:

@@ -29,6 +29,7 @@ class Finished:
     seconds: float
     peak_mb: float
     output: str
+    errors: str
 
 
 def python_module(name: str) -> tuple[str, ...]:
@@ -53,7 +54,7 @@ def run_timed(*command: object, **variables: str) -> Finished:
         errors.seek(0)
         if process.returncode:
             raise SystemExit(f"`{' '.join(words)}` failed:\n{errors.read()[-3000:]}")
-        return Finished(seconds, peak, output.read())
+        return Finished(seconds, peak, output.read(), errors.read())
 
 
 def _peak_mb(pid: int) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ from oodguard.images import InputSpec, Pixels, decode, pixel_digest
 from oodguard.options import DEFAULT_REJECT_RATE
 from oodguard_training.copies import group_copies, sketch
 from oodguard_training.layout import Entry, read_held_out, read_layout
-from oodguard_training.loading import parallel_map
+from oodguard_training.loading import parallel_map, read_pixels
 from oodguard_training.progress import say, track
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "Dataset",
     "Photo",
     "Skipped",
+    "digests_of",
     "find_images",
     "hold_out",
     "read_dataset",
@@ -31,6 +32,7 @@ __all__ = [
 CALIBRATION_SHARE = 0.2
 MOST_CALIBRATION_PHOTOS = 3000
 FEWEST_TRAINING_PHOTOS = 10
+KEPT_PIXEL_BYTES = 600_000_000
 UNLABELLED = -1
 SPLIT_ORDER = ("train", "val", "test")
 
@@ -41,6 +43,11 @@ class Photo:
     label: int
     digest: int
     copies: tuple[int, ...] = ()
+    pixels: Pixels | None = field(default=None, compare=False, repr=False)
+    """Kept from when it was checked, if there was room."""
+
+    def read(self, spec: InputSpec) -> Pixels:
+        return read_pixels(self.path, spec) if self.pixels is None else self.pixels
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,11 @@ class Dataset:
     @property
     def fitted(self) -> set[int]:
         """The digests of the training photos and their copies, which may never set γ."""
-        return {digest for photo in self.train for digest in (photo.digest, *photo.copies)}
+        return digests_of(self.train)
+
+
+def digests_of(photos: list[Photo]) -> set[int]:
+    return {digest for photo in photos for digest in (photo.digest, *photo.copies)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +80,7 @@ class _Surveyed:
     entry: Entry
     digest: int
     sketch: Pixels
+    pixels: Pixels | None
 
 
 def read_dataset(
@@ -144,7 +156,8 @@ def read_photos(entries: list[Entry], strays: list[Path], spec: InputSpec) -> Da
     splits: dict[str, list[Photo]] = {split: [] for split in SPLIT_ORDER}
     for kept, *others in groups:
         label, digests = label_of[kept.entry.class_name], tuple(copy.digest for copy in others)
-        splits[kept.entry.split].append(Photo(kept.entry.path, label, kept.digest, digests))
+        photo = Photo(kept.entry.path, label, kept.digest, digests, kept.pixels)
+        splits[kept.entry.split].append(photo)
     if emptied := sorted(set(range(len(classes))) - {photo.label for photo in splits["train"]}):
         names = listing([classes[label] for label in emptied])
         raise UsageError(f"These classes hold only copies of other classes' photos: {names}.")
@@ -172,14 +185,20 @@ def hold_out(
 
 
 def _survey(entries: list[Entry], spec: InputSpec) -> tuple[list[_Surveyed], list[Skipped]]:
-    def inspect(entry: Entry) -> _Surveyed | Skipped:
+    room = KEPT_PIXEL_BYTES // (3 * spec.height * spec.width)
+
+    def inspect(number: int) -> _Surveyed | Skipped:
+        entry = entries[number]
         try:
             pixels = decode(entry.path, spec)
         except ImageError as error:
             return Skipped(entry.path, str(error))
-        return _Surveyed(entry, pixel_digest(pixels), sketch(pixels))
+        return _Surveyed(
+            entry, pixel_digest(pixels), sketch(pixels), pixels if number < room else None
+        )
 
-    results = list(track(parallel_map(inspect, entries), "Checking photos", len(entries)))
+    checks = parallel_map(inspect, range(len(entries)))
+    results = list(track(checks, "Checking photos", len(entries)))
     return (
         [result for result in results if isinstance(result, _Surveyed)],
         [result for result in results if isinstance(result, Skipped)],

@@ -18,7 +18,6 @@ from oodguard_training.evaluation.sets import ImageSet, check_classes, name_fold
 from oodguard_training.evaluation.summary import Summary
 from oodguard_training.evaluation.victim import build_victim, doubts_about
 from oodguard_training.metrics import PAPER_REJECT_RATE
-from oodguard_training.restore import has_weights
 from oodguard_training.tensors import torch_device
 
 __all__ = ["Effort", "Evaluation", "Family", "evaluate"]
@@ -111,7 +110,7 @@ def evaluate(
 
 
 def _require_weights(guard: Guard, families: Sequence[Family]) -> None:
-    if not has_weights(guard.bundle):
+    if not guard.bundle.has(WEIGHTS):
         raise UsageError(
             f"Cannot run {' or '.join(families)}: that takes gradients, and the bundle "
             f"{guard.manifest.name} has no {WEIGHTS} to rebuild its network from. It supports "

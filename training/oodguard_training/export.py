@@ -15,7 +15,7 @@ from oodguard_training.graphs.tracing import ExportError, trace
 from oodguard_training.tensors import to_images
 
 OUTPUTS = ("logits", "score")
-CHECKED_BATCH_SIZES = (1, 2, 3, 7)
+CHECKED_BATCH_SIZES = (1, 2, 5)
 # The largest difference from torch, as a share of the outputs' magnitude.
 EXACT, HALVED = 1e-3, 5e-2
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -9,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from oodguard.batcher import submit_ahead
+from oodguard.engine import Engine, Floats
 from oodguard.errors import ImageError
 from oodguard.images import InputSpec, Pixels, decode
 from oodguard.machine import usable_cores
@@ -27,17 +29,24 @@ def parallel_map(
             yield future.result()
 
 
+def read_pixels(path: Path, spec: InputSpec) -> Pixels:
+    try:
+        return decode(path, spec)
+    except ImageError as error:
+        raise ImageError(f"{path}: {error}") from error
+
+
 def pixel_batches(
     paths: Sequence[Path], spec: InputSpec, description: str, size: int = 16
 ) -> Iterator[Pixels]:
     """Yield uint8 [N, H, W, 3] batches of photos that are known to be readable."""
-
-    def read(path: Path) -> Pixels:
-        try:
-            return decode(path, spec)
-        except ImageError as error:
-            raise ImageError(f"{path}: {error}") from error
-
+    read = partial(read_pixels, spec=spec)
     decoded = track(parallel_map(read, paths, 2 * size), description, len(paths))
     while batch := list(islice(decoded, size)):
         yield np.stack(batch)
+
+
+def run_graph(engine: Engine, batches: Iterable[Pixels]) -> tuple[Floats, Floats]:
+    """Return the served logits and scores of all batches, using every core."""
+    logits, scores = zip(*parallel_map(engine.run, batches, 2 * engine.streams), strict=True)
+    return np.concatenate(logits), np.concatenate(scores)

@@ -34,3 +34,24 @@ def track(items: Iterable[Item], description: str, total: int) -> Iterator[Item]
             logged = now
             left = (now - started) / done * (total - done)
             say(f"{description}: {done}/{total}, about {left:.0f} s left")
+
+
+class Stopwatch:
+    """Adds up the time spent inside its `with` blocks."""
+
+    seconds = 0.0
+
+    def __enter__(self) -> None:
+        self._started = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds += time.monotonic() - self._started
+
+    def each(self, items: Iterator[Item]) -> Iterator[Item]:
+        """Yield `items`, timing only their making."""
+        while True:
+            with self:
+                item = next(items, None)
+            if item is None:
+                return
+            yield item

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+import onnx
 from safetensors.torch import save
 from torch import Tensor, nn
 
@@ -22,7 +22,9 @@ from oodguard.manifest import Architecture, CalibrationRecord, Manifest
 from oodguard.options import DEFAULT_REJECT_RATE, Device
 from oodguard.text import printable
 from oodguard_training.export import export_guard
-from oodguard_training.loading import parallel_map
+from oodguard_training.graphs.precision import in_half
+from oodguard_training.loading import run_graph
+from oodguard_training.probing import measure_consistency
 from oodguard_training.progress import say
 
 LIBRARIES = ("oodguard", "torch", "timm", "pillow")
@@ -68,6 +70,8 @@ def publish(
     engine = Engine(model, spec, "cpu" if device == "cpu" else "auto")
     logits, scores = run_graph(engine, chain([first], batches))
     contents = {files.MODEL: model}
+    if not half:
+        contents[files.CUDA_HALF] = in_half(onnx.load_from_string(model)).SerializeToString()
     if not serving_only:
         contents[files.WEIGHTS] = tensor_file(guard.state_dict(), half=half)
     bundle = write_calibrated(
@@ -78,6 +82,7 @@ def publish(
         spec=spec,
         method=method,
         logits=logits,
+        samples=first,
         fitted=fitted,
         architecture=architecture,
         provenance=provenance,
@@ -95,14 +100,21 @@ def write_calibrated(
     spec: InputSpec,
     method: str,
     logits: Floats | None,
+    samples: Pixels,
     fitted: Iterable[int],
     architecture: Mapping[str, Any],
     provenance: Mapping[str, Any],
     overwrite: bool,
 ) -> Bundle:
-    """Write a graph and its γ as a bundle. `logits` give the mix of classes to expect, if known."""
+    """Write a graph and its γ as a bundle.
+
+    `logits` give the mix of classes to expect, if known. `samples` are a few held-out photos.
+    """
+    engine = Engine(contents[files.MODEL], spec, "cpu")
+    consistency = measure_consistency(engine, spec, calibration.scores, samples)
     contents = {
         **contents,
+        files.PROBES: array_file(consistency.pixels),
         files.SCORES: array_file(calibration.scores),
         files.FITTED: array_file(np.unique(np.fromiter(fitted, np.uint64))),
     }
@@ -119,23 +131,14 @@ def write_calibrated(
             n=len(calibration.scores),
             class_counts=None if counts is None else counts.tolist(),
         ),
-        score_tolerance=score_tolerance(calibration.scores),
+        score_tolerance=consistency.tolerance,
+        probes=consistency.probes,
+        cuda_variants=[files.CUDA_HALF] if files.CUDA_HALF in contents else [],
         checksums={name: checksum(content) for name, content in contents.items()},
         architecture=Architecture.model_validate_json(json.dumps(architecture)),
         provenance={**provenance, "versions": {name: version(name) for name in LIBRARIES}},
     )
     return write_bundle(output, manifest, contents, overwrite=overwrite)
-
-
-def run_graph(engine: Engine, batches: Iterable[Pixels]) -> tuple[Floats, Floats]:
-    """Return the served logits and scores of all batches, using every core."""
-    logits, scores = zip(*parallel_map(engine.run, batches, 2 * engine.streams), strict=True)
-    return np.concatenate(logits), np.concatenate(scores)
-
-
-def score_tolerance(scores: NDArray[np.floating]) -> float:
-    """A thousandth of the scores' spread, plus what single precision loses at their size."""
-    return float(1e-3 * scores.std() + 1e-4 * np.abs(scores).max())
 
 
 def tensor_file(tensors: Mapping[str, Tensor], *, half: bool = False) -> bytes:

@@ -15,14 +15,10 @@ BUILDERS = {
 }
 
 
-def has_weights(bundle: Bundle) -> bool:
-    return WEIGHTS in bundle.manifest.checksums and (bundle.path / WEIGHTS).exists()
-
-
 def restore_guard(bundle: Bundle) -> nn.Module:
     """Rebuild the guard on the CPU, frozen and in eval mode."""
     architecture = bundle.manifest.architecture
-    if architecture is None or not has_weights(bundle):
+    if architecture is None or not bundle.has(WEIGHTS):
         raise UsageError(
             f"The bundle {bundle.manifest.name} holds serving files only: with no {WEIGHTS}, "
             "its network cannot be rebuilt in torch."

@@ -14,6 +14,7 @@ from oodguard.bundle import check_destination
 from oodguard.errors import UsageError
 from oodguard.images import InputSpec
 from oodguard_training.architectures.guards import JoinedGuard, TrainedGuard
+from oodguard_training.caching import default_cache
 from oodguard_training.data import Dataset, read_dataset
 from oodguard_training.loading import pixel_batches
 from oodguard_training.objectives import OBJECTIVES
@@ -21,7 +22,7 @@ from oodguard_training.objectives.sentinel import Sentinel
 from oodguard_training.objectives.standard import Standard
 from oodguard_training.progress import say
 from oodguard_training.publish import Published, publish
-from oodguard_training.trainer.cache import cache_key, cached_pixels, default_cache
+from oodguard_training.trainer.cache import cache_key, cached_pixels
 from oodguard_training.trainer.feed import Feed, TrainingSet, sample
 from oodguard_training.trainer.loop import SCORING_BATCH, Learner, run_training
 from oodguard_training.trainer.plan import Request, Stage, plan_stages

@@ -47,6 +47,12 @@ def fit(
         Path | None, Option(metavar="DIR", help="Photos that set γ, in place of a val split.")
     ] = None,
     device: Annotated[Device, Option(help="auto uses a GPU if there is one.")] = "auto",
+    exact: Annotated[
+        bool, Option("--exact", help="Take no lossy step for speed, such as int8.")
+    ] = False,
+    cache: Annotated[
+        bool, Option(help="Keep features in ~/.cache/oodguard, for the next fit.")
+    ] = True,
     half: Annotated[bool, Option("--half", help="Store the weights in half precision.")] = False,
     serving_only: Annotated[
         bool, Option("--serving-only", help="Leave out what attacks and add-class need.")

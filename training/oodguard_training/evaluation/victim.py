@@ -4,13 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oodguard.bundle import WEIGHTS
 from oodguard.errors import ScoreError
 from oodguard.guard import Guard
 from oodguard_training.attacks.apgd import loss_and_gradient
 from oodguard_training.attacks.worst_case import Victim, to_levels
 from oodguard_training.evaluation.sets import ScoredSet
-from oodguard_training.publish import run_graph
-from oodguard_training.restore import has_weights, restore_guard
+from oodguard_training.loading import run_graph
+from oodguard_training.restore import restore_guard
 from oodguard_training.tensors import to_images
 
 # A backward pass holds every activation, so batches shrink as images grow.
@@ -35,7 +36,7 @@ def build_victim(
         return torch.from_numpy(scores).double().to(images.device)
 
     fitting = max(SMALLEST_BATCH, PIXELS_PER_BATCH[device.type] // (spec.height * spec.width))
-    if not (gradients and has_weights(guard.bundle)):
+    if not (gradients and guard.bundle.has(WEIGHTS)):
         return Victim(served, None, device, batch_size or fitting)
     twin = restore_guard(guard.bundle).to(device)
     return Victim(served, lambda images: twin(images)[1], device, batch_size or fitting)

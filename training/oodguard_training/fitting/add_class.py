@@ -15,23 +15,29 @@ from oodguard import bundle as files
 from oodguard.bundle import Bundle
 from oodguard.calibration import Calibration, images_needed
 from oodguard.errors import UsageError, listing
-from oodguard.images import decode
 from oodguard.options import Device
-from oodguard_training.data import CALIBRATION_SHARE, UNLABELLED, Photo, hold_out, read_photos
+from oodguard_training.data import (
+    CALIBRATION_SHARE,
+    UNLABELLED,
+    Photo,
+    digests_of,
+    hold_out,
+    read_photos,
+)
 from oodguard_training.detectors.base import SummaryDetector
 from oodguard_training.detectors.summary import Summary
-from oodguard_training.export import EXACT, HALVED, check_graph, checking_batch
-from oodguard_training.fitting.guard import JUDGE_PREFIX, Judge, detector_class
+from oodguard_training.fitting.guard import Judge, detector_class
 from oodguard_training.fitting.head import LinearHead
+from oodguard_training.fitting.joining import JUDGE_PREFIX, SAMPLES, Joined
 from oodguard_training.fitting.memory import LEVELLING, Memory
 from oodguard_training.fitting.offsets import Allowances, ClassLevels
 from oodguard_training.fitting.options import DETECTORS, Folder
-from oodguard_training.graphs.editing import cpu_session, tail_of, unchain
+from oodguard_training.graphs.editing import unchain
 from oodguard_training.layout import read_layout
-from oodguard_training.networks.trunk import FEATURES, Extractor, Trunk, feature_row
+from oodguard_training.networks.extraction import Extractor
+from oodguard_training.networks.trunk import Trunk, feature_row
 from oodguard_training.progress import say
 from oodguard_training.publish import tensor_file, write_calibrated
-from oodguard_training.restore import has_weights
 
 FEWEST_FITTED_PER_CLASS = 3
 
@@ -85,11 +91,14 @@ def add_class(
     added, fitted, held = _read_new_photos(Path(data), old, images_needed(rate, confidence), seed)
 
     judge = Judge(**{**recipe["judge"], "levels": False, "allowances": False})
-    graph = onnx.load_from_string(old.read(files.MODEL))
-    unchain(graph, JUDGE_PREFIX, feature_row(sum(judge.widths) + recipe["logit_count"]))
-    trunk = Trunk(graph, manifest.input, judge.widths, recipe["logit_count"])
-    extract = Extractor(trunk, device)
-    rows = extract.photos([photo.path for photo in fitted + held], "Extracting features")
+    row = feature_row(sum(judge.widths) + recipe["logit_count"])
+    trunk = Trunk(
+        _trunk_of(old, files.MODEL, row), manifest.input, judge.widths, recipe["logit_count"]
+    )
+    # An integer graph is for CPUs, and there are few photos.
+    integer = "int8" in str(manifest.provenance.get("shortcuts"))
+    extract = Extractor(trunk, "cpu" if integer else device)
+    rows = extract.photos(fitted + held, "Extracting features")
     memory = Memory.from_file(old.read(files.FEATURES), judge.widths)
     memory = extend(
         judge, memory, rows, torch.tensor([p.label for p in fitted + held]), len(fitted)
@@ -97,21 +106,18 @@ def add_class(
     balance(judge, memory, rate, confidence)
 
     say("Joining the score to the graph, and checking it against torch")
-    samples = checking_batch(np.stack([decode(photo.path, manifest.input) for photo in held[:7]]))
-    whole = judge.joined_to(graph, rows, half=half)
-    expected = [part.numpy() for part in judge(extract([samples]))]
-    contents = {
-        files.MODEL: check_graph(whole, trunk.spec, samples, expected, HALVED if half else EXACT),
-        files.FEATURES: memory.to_file(),
-    }
-    if has_weights(old):
+    samples = np.stack([photo.read(manifest.input) for photo in held[:SAMPLES]])
+    half_trunk = _trunk_of(old, files.CUDA_HALF, row) if old.has(files.CUDA_HALF) else None
+    joined = Joined(extract, half_trunk, judge, samples, half=half)
+    contents = {**joined.files, files.FEATURES: memory.to_file()}
+    if old.has(files.WEIGHTS):
         network = {
             k: v for k, v in load(old.read(files.WEIGHTS)).items() if k.startswith("network.")
         }
         contents[files.WEIGHTS] = tensor_file(
             network | judge.state_dict(prefix="judge."), half=half
         )
-    logits, scores = _rescore(whole, memory.held_out)
+    logits, scores = map(torch.from_numpy, joined.score(memory.held_out))
     groups = memory.held_out_groups
     calibration = Calibration.at_rate(scores[groups == 0], rate, confidence)
     earlier = manifest.provenance.get("added_classes")
@@ -123,7 +129,8 @@ def add_class(
         spec=manifest.input,
         method=manifest.method,
         logits=None,
-        fitted=old.fitted | {digest for p in fitted for digest in (p.digest, *p.copies)},
+        samples=samples,
+        fitted=old.fitted | digests_of(fitted),
         architecture={"builder": "features", "arguments": {**recipe, "judge": judge.recipe()}},
         provenance={
             **manifest.provenance,
@@ -196,7 +203,7 @@ def _recipe_of(bundle: Bundle) -> dict[str, Any]:
             f"The method {manifest.method} would need the old photos to take a new class. "
             f"These detectors do not: {', '.join(able)}."
         )
-    if files.FEATURES not in manifest.checksums or not (bundle.path / files.FEATURES).exists():
+    if not bundle.has(files.FEATURES):
         raise UsageError(
             f"The bundle {manifest.name} holds serving files only, and add-class needs its "
             f"{files.FEATURES}. Fit it again without --serving-only."
@@ -227,8 +234,7 @@ def _read_new_photos(
     return found.classes, *hold_out(photos, count, seed)
 
 
-def _rescore(whole: onnx.ModelProto, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Run the shipped graph's own nodes from the stored features on."""
-    session = cpu_session(tail_of(whole, JUDGE_PREFIX, feature_row(rows.shape[1])))
-    logits, scores = session.run(["logits", "score"], {FEATURES: rows.numpy()})
-    return torch.from_numpy(logits), torch.from_numpy(scores)
+def _trunk_of(bundle: Bundle, file: str, row: onnx.ValueInfoProto) -> onnx.ModelProto:
+    graph = onnx.load_from_string(bundle.read(file))
+    unchain(graph, JUDGE_PREFIX, row)
+    return graph

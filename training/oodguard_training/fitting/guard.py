@@ -3,7 +3,6 @@
 from pkgutil import resolve_name
 from typing import Any
 
-import onnx
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -11,13 +10,8 @@ from oodguard_training.detectors.base import Detector, Features
 from oodguard_training.fitting.head import LinearHead
 from oodguard_training.fitting.offsets import Allowances, ClassLevels
 from oodguard_training.fitting.options import DETECTORS
-from oodguard_training.graphs.editing import chain, store_in_half
-from oodguard_training.graphs.tracing import trace
 from oodguard_training.networks.backbone import rebuild_network
 from oodguard_training.networks.tapped import TappedNetwork
-from oodguard_training.networks.trunk import FEATURES
-
-JUDGE_PREFIX = "judge/"
 
 
 def detector_class(name: str) -> type[Detector]:
@@ -72,13 +66,6 @@ class Judge(nn.Module):
         parts = {name: getattr(self, name) is not None for name in ("head", "levels", "allowances")}
         sizes = {"widths": self.widths, "layer_count": self.detector.layer_count}
         return {"detector": self.method, **sizes, **parts}
-
-    def joined_to(self, trunk: onnx.ModelProto, rows: Tensor, *, half: bool) -> onnx.ModelProto:
-        """Return the whole graph. `rows` are any two or more of the trunk's."""
-        graph = trace(self, rows[:2].clone(), FEATURES, ("logits", "score", "embedding"))
-        if half:
-            store_in_half(graph)
-        return chain(trunk, graph, JUDGE_PREFIX)
 
 
 class FeatureGuard(nn.Module):

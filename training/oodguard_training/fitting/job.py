@@ -1,36 +1,48 @@
 """`oodguard fit`: from photos, and perhaps a classifier, to a calibrated bundle and its report."""
 
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 from torch import nn
 
 from oodguard import bundle as files
 from oodguard.calibration import Calibration
-from oodguard.engine import Engine
+from oodguard.engine import Engine, Floats
 from oodguard.errors import UsageError
-from oodguard.images import InputSpec, Pixels, decode
-from oodguard_training.data import Dataset, Photo, hold_out, read_dataset
+from oodguard.images import InputSpec, Pixels
+from oodguard_training.caching import default_cache
+from oodguard_training.data import Dataset, Photo, digests_of, hold_out, read_dataset
 from oodguard_training.detectors.auto import Auto
 from oodguard_training.detectors.base import SteppingDetector, SummaryDetector
-from oodguard_training.export import EXACT, HALVED, check_graph, checking_batch, export_guard
+from oodguard_training.export import export_guard
 from oodguard_training.fitting.guard import FeatureGuard, Judge, detector_class
+from oodguard_training.fitting.joining import SAMPLES, Joined
 from oodguard_training.fitting.learning import learn, wants_contrast
 from oodguard_training.fitting.memory import Memory
 from oodguard_training.fitting.options import FitOptions, Folder
 from oodguard_training.fitting.photos import in_order, read_outliers, set_tuning_aside
-from oodguard_training.fitting.report import FitSummary, summarise, write_fit_report
+from oodguard_training.fitting.report import FitSummary, write_fit_report
+from oodguard_training.fitting.trial import choose, trial_photos
 from oodguard_training.graphs.editing import store_in_half
-from oodguard_training.loading import parallel_map, pixel_batches
+from oodguard_training.graphs.precision import in_half
+from oodguard_training.loading import pixel_batches, run_graph
 from oodguard_training.networks.class_order import class_order
+from oodguard_training.networks.extraction import Extractor
 from oodguard_training.networks.sanity import CHECKED_PHOTOS, check_classifier
+from oodguard_training.networks.shortcuts import faster_trunks
 from oodguard_training.networks.sources import Source, open_source
-from oodguard_training.networks.trunk import Extractor, Trunk
-from oodguard_training.progress import say
-from oodguard_training.publish import Published, run_graph, tensor_file, write_calibrated
+from oodguard_training.networks.trunk import Trunk
+from oodguard_training.progress import Stopwatch, say
+from oodguard_training.publish import tensor_file, write_calibrated
 from oodguard_training.tensors import to_images
+
+Scorer = Callable[[Sequence[Photo], str], tuple[Floats, Floats]]
 
 
 def fit(
@@ -46,28 +58,24 @@ def fit(
     source = open_source(model, options)
     _check_detector_suits(source, options)
     dataset, tuning, outliers = _read_photos(data, source, options)
-    samples = _decoded(dataset.train[:7], source.spec)
-
-    say(f"Exporting {source.name} to ONNX")
-    trunk = source.trunk(detector_class(options.detector).taps, samples)
-    if options.half:
-        store_in_half(trunk.graph)
-    extract = Extractor(trunk, options.device)
+    exporting = Stopwatch()
+    extract = fastest_extractor(source, dataset.train, exporting)
     say(f"Running it on {extract.engine.device}. {extract.engine.device_note or ''}")
-    judge, summary = learn(trunk, extract, dataset.train, tuning, outliers, options)
+    judge, summary = learn(extract, dataset.train, tuning, outliers, options)
 
     say("Joining the score to the graph, and checking it against torch")
-    contents = {files.MODEL: _export(trunk, extract, judge, samples, half=options.half)}
-    engine = Engine(contents[files.MODEL], trunk.spec, options.device)
-    held_out = [photo.path for photo in dataset.calibration]
-    logits, scores = run_graph(engine, pixel_batches(held_out, trunk.spec, "Calibrating"))
+    extract, trunk = extract.as_shipped(), extract.trunk
+    samples = _decoded(dataset.calibration[:SAMPLES], trunk.spec)
+    with exporting:
+        contents, score = _export(source, extract, judge, samples)
+    logits, scores = score(dataset.calibration, "Calibrating")
 
     if not options.serving_only and trunk.network and trunk.recipe:
         state = FeatureGuard(trunk.network, judge).state_dict()
         contents[files.WEIGHTS] = tensor_file(state, half=options.half)
     if not options.serving_only and isinstance(judge.detector, SummaryDetector):
-        levelling = [photo.path for photo in tuning] if options.per_class else []
-        rows = extract.photos(held_out + levelling, "Keeping features for add-class")
+        held_out = dataset.calibration + (tuning if options.per_class else [])
+        rows = extract.photos(held_out, "Keeping features for add-class")
         labels = [photo.label for photo in dataset.calibration]
         contents[files.FEATURES] = Memory.of(judge, summary, rows, labels).to_file()
     bundle = write_calibrated(
@@ -78,7 +86,8 @@ def fit(
         spec=trunk.spec,
         method=options.detector,
         logits=logits,
-        fitted=dataset.fitted | {photo.digest for photo in tuning},
+        samples=samples,
+        fitted=digests_of(dataset.train + tuning),
         architecture={
             "builder": "features",
             "arguments": {
@@ -90,6 +99,7 @@ def fit(
         provenance={
             "command": "fit",
             "network": source.name,
+            "shortcuts": list(trunk.shortcuts),
             "training_photos": len(dataset.train),
             "tuning_photos": len(tuning),
             "outliers": len(outliers),
@@ -99,10 +109,41 @@ def fit(
         },
         overwrite=options.overwrite,
     )
+    if dataset.test:
+        tested = score(dataset.test, "Testing")
+        logits, scores = np.concatenate([logits, tested[0]]), np.concatenate([scores, tested[1]])
     selection = judge.detector.selection if isinstance(judge.detector, Auto) else None
-    result = summarise(dataset, Published(bundle, engine, logits, scores), selection)
+    result = FitSummary(bundle, dataset, logits.argmax(1), scores.astype(np.float64), selection)
     write_fit_report(result, data)
+    say(f"Exporting took {exporting.seconds:.1f} s of the time")
     return result
+
+
+def fastest_extractor(source: Source, train: list[Photo], exporting: Stopwatch) -> Extractor:
+    """Export the network, with whichever lossy shortcuts cost nothing on the `train` photos."""
+    options, kind = source.options, detector_class(source.options.detector)
+
+    def extractor(trunk: Trunk) -> Extractor:
+        if options.half and trunk.twin is None:
+            trunk = replace(trunk, graph=copy.deepcopy(trunk.graph))
+            store_in_half(trunk.graph)
+        return Extractor(trunk, options.device, default_cache() if options.cache else None)
+
+    say(f"Exporting {source.name} to ONNX")
+    samples = _decoded(train[:SAMPLES], source.spec)
+    with exporting:
+        exact = source.trunk(kind.taps, samples)
+    tried = trial_photos(train)
+    # A user's classifier keeps its predictions, and the trial judges the final features alone.
+    if options.exact or source.is_classifier or not tried or _needs_exact_graph(options):
+        return extractor(exact)
+    faster = exporting.each(faster_trunks(exact, samples))
+    return choose(extractor(exact), map(extractor, faster), tried)
+
+
+def _needs_exact_graph(options: FitOptions) -> bool:
+    kind = detector_class(options.detector)
+    return issubclass(kind, SteppingDetector) or kind.taps == "stages"
 
 
 def _check_detector_suits(source: Source, options: FitOptions) -> None:
@@ -122,7 +163,7 @@ def _check_detector_suits(source: Source, options: FitOptions) -> None:
 
 def _read_photos(
     data: Path, source: Source, options: FitOptions
-) -> tuple[Dataset, list[Photo], list[Path]]:
+) -> tuple[Dataset, list[Photo], list[Photo]]:
     dataset = read_dataset(
         data,
         source.spec,
@@ -157,19 +198,28 @@ def _read_photos(
 
 
 def _decoded(photos: list[Photo], spec: InputSpec) -> Pixels:
-    return np.stack(list(parallel_map(lambda photo: decode(photo.path, spec), photos)))
+    return np.stack([photo.read(spec) for photo in photos])
 
 
 def _export(
-    trunk: Trunk, extract: Extractor, judge: Judge, samples: Pixels, *, half: bool
-) -> bytes:
+    source: Source, extract: Extractor, judge: Judge, samples: Pixels
+) -> tuple[dict[str, bytes], Scorer]:
+    """Return the bundle's graphs, and a function that scores photos as the main one does."""
+    trunk, options = extract.trunk, source.options
     if isinstance(judge.detector, SteppingDetector):
         assert trunk.network is not None
         guard = FeatureGuard(trunk.network, judge)
-        return export_guard(guard, trunk.spec, samples, half=half, gradients=True)
-    # Mirrored, since a training photo itself lies at a distance of about zero from the bank.
-    samples = checking_batch(samples[:, :, ::-1])
-    rows = extract([samples])
-    expected = [output.numpy() for output in judge(rows)]
-    whole = judge.joined_to(trunk.graph, rows, half=half)
-    return check_graph(whole, trunk.spec, samples, expected, HALVED if half else EXACT)
+        model = export_guard(guard, trunk.spec, samples, half=options.half, gradients=True)
+        engine = Engine(model, trunk.spec, options.device)
+        return {files.MODEL: model}, lambda photos, description: run_graph(
+            engine, pixel_batches([photo.path for photo in photos], trunk.spec, description)
+        )
+    joined = Joined(extract, _half_trunk(source, trunk), judge, samples, half=options.half)
+    return joined.files, lambda *photos: joined.score(extract.photos(*photos))
+
+
+def _half_trunk(source: Source, trunk: Trunk) -> onnx.ModelProto | None:
+    """None for a user's classifier, and for a small bundle that CUDA can run as it is."""
+    if source.is_classifier or (source.options.half and trunk.twin is None):
+        return None
+    return in_half(trunk.twin or trunk.graph)

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -23,7 +22,8 @@ from oodguard_training.fitting.head import LinearHead
 from oodguard_training.fitting.offsets import ClassLevels
 from oodguard_training.fitting.options import FitOptions
 from oodguard_training.loading import pixel_batches
-from oodguard_training.networks.trunk import Extractor, Trunk
+from oodguard_training.networks.extraction import Extractor
+from oodguard_training.networks.trunk import Trunk
 from oodguard_training.progress import say
 from oodguard_training.tensors import to_images
 
@@ -53,15 +53,15 @@ def judge_with_head(
 
 @torch.no_grad()
 def learn(
-    trunk: Trunk,
     extract: Extractor,
     train: Sequence[Photo],
     tuning: Sequence[Photo],
-    outliers: Sequence[Path],
+    outliers: Sequence[Photo],
     options: FitOptions,
 ) -> tuple[Judge, Summary]:
     """`tuning` photos are neither fitted on nor calibrated on."""
-    rows = extract.photos([photo.path for photo in train], "Extracting features")
+    trunk = extract.trunk
+    rows = extract.photos(train, "Extracting features")
     mines = bool(outliers) and not wants_contrast(options)
     pool = extract.photos(outliers, "Extracting the outliers' features") if mines else None
     say(f"Fitting the detector {options.detector}")
@@ -72,7 +72,7 @@ def learn(
         material, last_linear=material.last_linear or trunk.last_linear, see=guard and guard.see
     )
     if wants_contrast(options):
-        contrast = _contrast(trunk, [photo.path for photo in tuning], outliers, material.see)
+        contrast = _contrast(trunk, tuning, outliers, material.see)
         both = np.concatenate([contrast.inliers, contrast.negatives])
         features = judge.read(extract(np.array_split(both, extract.engine.streams)))
         material = replace(material, contrast=contrast, contrast_features=features)
@@ -85,16 +85,17 @@ def learn(
             outputs = [guard(to_images(torch.from_numpy(batch))) for batch in batches]
             logits, scores = (torch.cat(parts) for parts in zip(*outputs, strict=True))
         else:
-            logits, scores, _ = judge(extract.photos(paths, description))
+            logits, scores, _ = judge(extract.as_shipped().photos(tuning, description))
         judge.levels = ClassLevels()
         judge.levels.fit(scores, logits, options.reject_rate)
     return judge, material.summary
 
 
 def _contrast(
-    trunk: Trunk, tuning: list[Path], outliers: Sequence[Path], see: See | None
+    trunk: Trunk, tuning: Sequence[Photo], outliers: Sequence[Photo], see: See | None
 ) -> Contrast:
-    def sample(paths: Sequence[Path], description: str) -> Pixels:
+    def sample(photos: Sequence[Photo], description: str) -> Pixels:
+        paths = [photo.path for photo in photos]
         chosen = random.Random(0).sample(paths, min(len(paths), MOST_CONTRAST_PHOTOS))
         return np.concatenate(list(pixel_batches(chosen, trunk.spec, description)))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from oodguard.calibration import Calibration
 from oodguard.errors import CalibrationError
 from oodguard_training.detectors.base import Fitted
-from oodguard_training.publish import score_tolerance
+from oodguard_training.probing import rounding_error
 
 FEWEST_FOR_OWN_LEVEL = 10
 # All but an argmax, yet with no jump for rounding to fall on either side of.
@@ -68,7 +68,7 @@ class Allowances(Fitted):
 
         added = range(1, int(class_groups.max()) + 1)
         self.keep(membership=torch.stack([class_groups == group for group in added]))
-        margin = 2 * score_tolerance(scores.numpy())
+        margin = 2 * rounding_error(scores.numpy())
         for slope in SLOPES:
             self.keep(slope=slope * scores[groups == 0].std(), allowances=torch.zeros(len(added)))
             offers = scores[:, None] + self._penalties(logits)

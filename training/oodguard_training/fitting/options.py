@@ -66,6 +66,8 @@ class FitOptions:
     interpolation: Interpolation | None = None
     expected_accuracy: float | None = None
     device: Device = "auto"
+    exact: bool = False
+    cache: bool = True
     half: bool = False
     serving_only: bool = False
     overwrite: bool = False

@@ -55,21 +55,22 @@ def set_tuning_aside(
     return replace(dataset, train=rest), tuning
 
 
-def read_outliers(folder: Path, spec: InputSpec, dataset: Dataset) -> list[Path]:
+def read_outliers(folder: Path, spec: InputSpec, dataset: Dataset) -> list[Photo]:
     """List the readable outliers that are not among the data's own photos."""
 
-    def usable(path: Path) -> bool:
+    def usable(path: Path) -> Photo | None:
         try:
-            return pixel_digest(decode(path, spec)) not in own
+            digest = pixel_digest(decode(path, spec))
         except ImageError as error:
             say(f"Skipped {path}: {error}")
-            return False
+            return None
+        return None if digest in own else Photo(path, UNLABELLED, digest)
 
     own = dataset.fitted | {photo.digest for photo in dataset.calibration + dataset.test}
     paths = find_images(folder)
     paths = random.Random(0).sample(paths, min(len(paths), MOST_OUTLIERS))
-    checks = list(track(parallel_map(usable, paths), "Checking outliers", len(paths)))
-    outliers = [path for path, passed in zip(paths, checks, strict=True) if passed]
+    checks = track(parallel_map(usable, paths), "Checking outliers", len(paths))
+    outliers = list(filter(None, checks))
     if len(outliers) < FEWEST_OUTLIERS:
         raise UsageError(
             f"{folder} has {len(outliers)} readable images that are not in the data, and at "

@@ -12,8 +12,6 @@ from oodguard.bundle import Bundle
 from oodguard.images import decode
 from oodguard_training.data import UNLABELLED, Dataset, Photo
 from oodguard_training.detectors.auto.selection import Selection
-from oodguard_training.loading import pixel_batches
-from oodguard_training.publish import Published, run_graph
 from oodguard_training.report import (
     ACCEPTED_COLOUR,
     REJECTED_COLOUR,
@@ -54,6 +52,12 @@ class FitSummary:
     @property
     def held_out(self) -> list[Photo]:
         return self.dataset.calibration + self.dataset.test
+
+    @property
+    def shortcuts(self) -> str:
+        """The lossy steps that make the graph faster."""
+        taken = self.bundle.manifest.provenance["shortcuts"]
+        return " and ".join(map(str, taken)) if isinstance(taken, list) else ""
 
     @property
     def accuracy_split(self) -> str:
@@ -107,6 +111,7 @@ class FitSummary:
             f"{len(dataset.test)} to test; classes: {len(dataset.classes)}",
             f"Left out     {len(dataset.unusable)} unusable, {len(dataset.copies)} copies",
             f"Detector     {self.bundle.manifest.method}{chosen}",
+            f"Shortcuts    {self.shortcuts or 'none'}",
             f"Threshold    {calibration.threshold:.6g}, to reject "
             f"{calibration.reject_rate * 100:g}% of photos like these "
             f"(true rate {low:.1%} to {high:.1%})",
@@ -121,16 +126,6 @@ class FitSummary:
             if row.over_rejected
         ]
         return [*lines, f"Report       {self.report_path}"]
-
-
-def summarise(dataset: Dataset, published: Published, selection: Selection | None) -> FitSummary:
-    logits, scores = published.logits, published.scores
-    if dataset.test:
-        paths, spec = [photo.path for photo in dataset.test], published.bundle.manifest.input
-        tested = run_graph(published.engine, pixel_batches(paths, spec, "Testing"))
-        logits, scores = np.concatenate([logits, tested[0]]), np.concatenate([scores, tested[1]])
-    predicted = logits.argmax(1)
-    return FitSummary(published.bundle, dataset, predicted, scores.astype(np.float64), selection)
 
 
 def write_fit_report(summary: FitSummary, root: Path) -> None:

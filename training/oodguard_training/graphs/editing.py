@@ -89,15 +89,6 @@ def unchain(model: onnx.ModelProto, prefix: str, output: onnx.ValueInfoProto) ->
     graph.output.append(output)
 
 
-def tail_of(model: onnx.ModelProto, prefix: str, source: onnx.ValueInfoProto) -> onnx.ModelProto:
-    """Return what `unchain` drops, as a graph that takes `source`."""
-    graph = model.graph
-    nodes = [node for node in graph.node if _is_chained(node, prefix)]
-    weights = [tensor for tensor in graph.initializer if tensor.name.startswith(prefix)]
-    tail = helper.make_graph(nodes, "tail", [source], graph.output, weights)
-    return helper.make_model(tail, opset_imports=model.opset_import, ir_version=model.ir_version)
-
-
 def _is_chained(node: onnx.NodeProto, prefix: str) -> bool:
     return any(name.startswith(prefix) for name in (*node.input, *node.output))
 

@@ -85,7 +85,13 @@ class Backbone(TorchSource):
         published = replace(published_with("timm", name), crop=0, interpolation="bicubic")
         sizes = [each.size for each in (preset, PRESETS["best"]) if each.backbone == name]
         super().__init__(name, options, replace(published, size=(*sizes, published.size)[0]))
+        if options.interpolation is None and not options.crop:
+            self.spec = self.spec.model_copy(update={"decoding": "stretch-bilinear-2"})
         self._create("timm", name, 0)
+
+    def trunk(self, taps: Taps, samples: Pixels) -> Trunk:
+        # One trunk for most detectors, so that they share their cached features.
+        return super().trunk("detail" if taps == "final" else taps, samples)
 
 
 class NamedClassifier(TorchSource):

@@ -15,10 +15,12 @@ from torch.nn import functional
 
 from oodguard.errors import UsageError, listing
 from oodguard.images import InputSpec, Pixels
-from oodguard_training.export import EXACT, FromPixels, check_graph, checking_batch
+from oodguard_training.export import EXACT, HALVED, FromPixels, check_graph, checking_batch
 from oodguard_training.graphs.tracing import trace
+from oodguard_training.graphs.transformer import transformer_graph
+from oodguard_training.networks.merging import Merging, is_plain_transformer
 from oodguard_training.networks.preprocessing import Normalisation, Normalise
-from oodguard_training.networks.trunk import FEATURES, Taps, Trunk, choose_stages
+from oodguard_training.networks.trunk import FEATURES, Taps, Trunk, choose_stages, feature_row
 
 WIDEST_DETAIL = 1280
 
@@ -27,16 +29,30 @@ class TappedNetwork(nn.Module):
     """Maps images in [0, 1] to a trunk's row of features.
 
     A backbone's output is its final features. A classifier's output is its logits, and its final
-    features are the input of the module `last`, or the last of `layers` if that is None.
+    features are the input of the module `last`, or the last of `layers` if that is None. To save
+    time, a transformer may follow the plan `merging`.
     """
 
     def __init__(
-        self, model: nn.Module, rule: Normalisation, layers: list[str], last: str | None, taps: Taps
+        self,
+        model: nn.Module,
+        rule: Normalisation,
+        layers: list[str],
+        last: str | None,
+        taps: Taps,
+        merging: list[int] | None = None,
     ) -> None:
         super().__init__()
         self.normalise, self.model = Normalise(rule), model
         self.layers, self.last, self.taps = layers, last, taps
+        self.merging = merging
+        if merging:
+            Merging(model, merging)
         self.eval().requires_grad_(False)
+
+    def arguments(self) -> dict[str, Any]:
+        """All that made this network but the model and the rule."""
+        return {name: getattr(self, name) for name in ("layers", "last", "taps", "merging")}
 
     def forward(self, images: Tensor) -> Tensor:
         return torch.cat(self.parts(images), dim=1)
@@ -109,12 +125,14 @@ def torch_trunk(
     recipe = model_recipe and {
         "model": model_recipe,
         "rule": asdict(network.normalise.rule),
-        "layers": network.layers,
-        "last": network.last,
-        "taps": network.taps,
+        **network.arguments(),
     }
+    if is_plain_transformer(network.model) and network.taps == "detail":
+        graph = transformer_graph(network, spec, feature_row(sum(widths)))
+    else:
+        graph = trace(served, batch[:2], "pixels", [FEATURES])
     trunk = Trunk(
-        trace(served, batch[:2], "pixels", [FEATURES]),
+        graph,
         spec,
         widths[:-1] if is_classifier else widths,
         logit_count=widths[-1] if is_classifier else 0,
@@ -126,7 +144,9 @@ def torch_trunk(
         expected = served(batch).numpy()
     if not np.isfinite(expected).all():
         raise UsageError("The network gives numbers that are not finite.")
-    check_graph(trunk.runnable(), spec, batch.numpy(), [expected], EXACT)
+    # Where two merges nearly tie, torch and the graph may each take another.
+    tolerance = 2 * HALVED if network.merging else EXACT
+    check_graph(trunk.runnable(), spec, batch.numpy(), [expected], tolerance)
     return trunk
 
 

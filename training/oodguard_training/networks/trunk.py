@@ -4,23 +4,15 @@ Features are one flat row an image: each pooled layer in turn, the network's fin
 and then a classifier's own logits. The judge that reads them is joined on in ONNX.
 """
 
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import onnx
-import torch
 from onnx import helper
 from torch import Tensor
 
-from oodguard.engine import Engine
-from oodguard.errors import UsageError, listing
-from oodguard.images import InputSpec, Pixels
-from oodguard.options import Device
+from oodguard.images import InputSpec
 from oodguard_training.graphs.editing import chain, make_model
-from oodguard_training.loading import pixel_batches
-from oodguard_training.publish import run_graph
 
 if TYPE_CHECKING:
     from oodguard_training.networks.tapped import TappedNetwork
@@ -43,6 +35,10 @@ class Trunk:
     """The same function in torch, on images in [0, 1]."""
     recipe: dict[str, Any] | None = None
     """What rebuilds `network` with no code of the user's."""
+    shortcuts: tuple[str, ...] = ()
+    """The lossy steps that made it faster."""
+    twin: onnx.ModelProto | None = None
+    """For an integer graph, its counterpart in floating point, which CUDA runs far faster."""
 
     def runnable(self) -> onnx.ModelProto:
         """Give the features the names that the engine asks of every graph."""
@@ -58,23 +54,6 @@ class Trunk:
         return chain(
             self.graph, make_model(helper.make_graph(nodes, "end", [row], outputs)), "end/"
         )
-
-
-class Extractor:
-    """Runs a trunk in ONNX Runtime: faster than torch, and the very numbers that are served."""
-
-    def __init__(self, trunk: Trunk, device: Device) -> None:
-        self.engine = Engine(trunk.runnable().SerializeToString(), trunk.spec, device)
-        self._spec = trunk.spec
-
-    def __call__(self, batches: Iterable[Pixels]) -> Tensor:
-        return torch.from_numpy(run_graph(self.engine, batches)[0])
-
-    def photos(self, paths: Sequence[Path], description: str) -> Tensor:
-        rows = self(pixel_batches(paths, self._spec, description, self.engine.max_batch))
-        if broken := [str(paths[at]) for at in (~rows.isfinite().all(1)).nonzero()[:, 0]]:
-            raise UsageError(f"The network's output is not finite on: {listing(broken, 10)}.")
-        return rows
 
 
 def feature_row(width: int) -> onnx.ValueInfoProto:

@@ -1,4 +1,4 @@
-"""ATOM for a network that only rejects: CE + CE(outliers, K+1), with the labels' part scaled down."""
+"""ATOM for a network that only rejects: the same loss, with the labels' part scaled down."""
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ LABEL_WEIGHT = 0.3
 
 
 class Sentinel(Atom):
-    """Its labels are never served. They shape its features, and should not use up so few weights."""
+    """Its labels are never served. They shape its features, but must not use up its weights."""
 
     def loss(self, network: nn.Module, batch: Batch, outlier_weight: float) -> Tensor:
         outputs = network(torch.cat([batch.inliers, batch.outliers]))

@@ -14,10 +14,6 @@ from oodguard_training.loading import parallel_map
 from oodguard_training.progress import say, track
 
 
-def default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "oodguard"
-
-
 def cache_key(paths: Sequence[Path], spec: InputSpec) -> str:
     """A name that changes if any file, their order or the way they are decoded does."""
     digest = hashlib.sha256(spec.model_dump_json().encode())

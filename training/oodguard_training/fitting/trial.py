@@ -1,0 +1,88 @@
+"""Trying faster trunks on the user's training photos, and taking the first that loses nothing."""
+
+import copy
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from oodguard_training.data import Photo
+from oodguard_training.detectors.auto.kernel import GaussianProcess, Standardise
+from oodguard_training.detectors.summary import balanced_sample
+from oodguard_training.metrics import auroc
+from oodguard_training.networks.extraction import Extractor
+from oodguard_training.progress import say
+
+ALLOWED_LOSS, MOST_LUCK = 0.005, 0.03
+FEWEST_PHOTOS, MOST_PHOTOS, PHOTOS_PER_CLASS = 40, 128, 8
+# A margin this near zero counts as partly right: counting whole photos would be mostly chance.
+MARGIN_WIDTH = 0.05
+
+
+def quality(features: Tensor, labels: Tensor) -> Tensor:
+    """Accuracy, and AUROC on unseen classes, with each photo judged by the others."""
+    points = Standardise().fit(features)(features)
+    claims = GaussianProcess().fit(points, labels, exact=True)[1]
+    own = functional.one_hot(labels).bool()
+    margins = claims[own] - claims.masked_fill(own, -torch.inf).amax(1)
+    # A photo's nearest neighbour in another class is its nearest had its class been unseen.
+    likeness = (points @ points.T).fill_diagonal_(-1)
+    foreign = likeness.masked_fill(labels[:, None] == labels, -1)
+    accuracy = float(torch.sigmoid(margins / MARGIN_WIDTH).mean())
+    return torch.tensor([accuracy, auroc(-likeness.amax(1), -foreign.amax(1))])
+
+
+def losses(exact: Tensor, faster: Tensor, labels: Tensor) -> Tensor:
+    """What `quality` loses from the `exact` features to the `faster` ones.
+
+    On so few photos, most of the difference is luck in which way each one moved. The opposite
+    move has the opposite luck and the same harm, so the mean of the two leaves the harm. A
+    difference too large to be luck stands as it is.
+    """
+    wanted = quality(exact, labels)
+    direct, opposite = (wanted - quality(each, labels) for each in (faster, 2 * exact - faster))
+    return torch.where(direct > MOST_LUCK, direct, (direct + opposite) / 2)
+
+
+def trial_photos(train: Sequence[Photo]) -> list[Photo]:
+    """Photos of the largest classes; none if there are too few to measure a loss."""
+    labels = torch.tensor([photo.label for photo in train])
+    counts = labels.bincount()
+    largest = counts.argsort(descending=True, stable=True)[: MOST_PHOTOS // PHOTOS_PER_CLASS]
+    chosen = torch.isin(labels, largest[counts[largest] > 1])
+    if chosen.sum() < FEWEST_PHOTOS or len(labels[chosen].unique()) < 2:
+        return []
+    indices = chosen.nonzero()[:, 0]
+    return [train[at] for at in indices[balanced_sample(_renumbered(labels[chosen]), MOST_PHOTOS)]]
+
+
+def choose(exact: Extractor, faster: Iterable[Extractor], photos: Sequence[Photo]) -> Extractor:
+    labels = _renumbered(torch.tensor([photo.label for photo in photos]))
+
+    def features(extract: Extractor, name: str) -> Tensor:
+        rows = extract.as_shipped().photos(photos, f"Trying {name}")
+        return functional.normalize(rows[:, -extract.trunk.widths[-1] :])
+
+    for extract in faster:
+        name = " and ".join(extract.trunk.shortcuts)
+        lost = losses(features(exact, "the exact network"), features(extract, name), labels)
+        accuracy, unseen = (-100 * lost).tolist()
+        say(f"With {name}: accuracy {accuracy:+.1f} points, unseen-class AUROC {unseen:+.1f}")
+        if lost.max() <= ALLOWED_LOSS and _ignores_batching(extract.as_shipped(), photos[:3]):
+            return extract
+    return exact
+
+
+def _ignores_batching(extract: Extractor, photos: Sequence[Photo]) -> bool:
+    """Rounding to integers would magnify a kernel's last digit, should that vary with the batch."""
+    pixels = np.stack([photo.read(extract.trunk.spec) for photo in photos])
+    engine = copy.copy(extract.engine)
+    engine.max_batch = len(pixels)
+    return np.allclose(engine.run(pixels)[0], extract(pixels[:, None]), rtol=1e-4, atol=1e-4)
+
+
+def _renumbered(labels: Tensor) -> Tensor:
+    numbers: Tensor = labels.unique(return_inverse=True)[1]
+    return numbers

@@ -1,0 +1,79 @@
+"""What a bundle needs to check itself on another machine: probes, and how far a score may move."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from oodguard.engine import Engine, Floats
+from oodguard.images import InputSpec, Pixels
+from oodguard.manifest import Probe
+from oodguard_training.loading import run_graph
+
+PROBE_COUNT, JITTERED_PHOTOS, JITTERS = 4, 16, 3
+# A shift of this many deviations moves a reject rate of 5% by about 0.2 points.
+HARMLESS_SHIFT = 0.02
+NOISE_MULTIPLE = 4
+JITTERED_SHARE = 1 / 256
+
+
+@dataclass(frozen=True, eq=False)
+class Consistency:
+    tolerance: float
+    pixels: Pixels
+    probes: list[Probe]
+
+
+def measure_consistency(
+    engine: Engine, spec: InputSpec, scores: NDArray[np.floating], photos: Pixels
+) -> Consistency:
+    """`scores` are the calibration scores, and `photos` any few in-distribution photos.
+
+    Integer rounding and token merging magnify the last-digit differences between machines. Moving
+    a few pixels by one level sets off the same flips, so it shows how large they become.
+    """
+    photos, pixels = photos[:JITTERED_PHOTOS], synthetic_probes(spec)
+
+    def scored(images: Pixels) -> Floats:
+        return run_graph(engine, np.array_split(images, min(len(images), engine.streams)))[1]
+
+    photo_noise = _root_mean_square(scored(jittered(photos, 0)) - scored(photos))
+    tolerance = rounding_error(scores) + HARMLESS_SHIFT * scores.std()
+    tolerance = float(max(tolerance, NOISE_MULTIPLE * photo_noise))
+    expected = scored(pixels)
+    moves = [scored(jittered(pixels, seed)) - expected for seed in range(JITTERS)]
+    # A probe scores far above the photos, and errors grow with the score.
+    remoteness = np.abs(expected - np.median(scores)) / (3 * scores.std() + tolerance)
+    allowed = np.maximum(tolerance * remoteness.clip(1), NOISE_MULTIPLE * _root_mean_square(moves))
+    probes = [
+        Probe(score=score, tolerance=limit)
+        for score, limit in zip(expected.tolist(), allowed.tolist(), strict=True)
+    ]
+    return Consistency(tolerance, pixels, probes)
+
+
+def rounding_error(scores: NDArray[np.floating]) -> float:
+    """A thousandth of the scores' spread, plus what single precision loses at their size."""
+    return float(1e-3 * scores.std() + 1e-4 * np.abs(scores).max() + 1e-9)
+
+
+def synthetic_probes(spec: InputSpec) -> Pixels:
+    """Coloured clouds with detail at every scale, as photos have."""
+    generator = np.random.default_rng(0)
+    probes = np.full((PROBE_COUNT, spec.height, spec.width, 3), 128.0)
+    for probe in probes:
+        for cells in (2, 4, 8, 16, 32, 64):
+            noise = Image.fromarray(generator.integers(0, 256, (cells, cells, 3), np.uint8))
+            layer = noise.resize((spec.width, spec.height), Image.Resampling.BICUBIC)
+            probe += (np.asarray(layer) - 127.5) * 0.7 / np.sqrt(cells)
+    return probes.clip(0, 255).astype(np.uint8)
+
+
+def jittered(pixels: Pixels, seed: int) -> Pixels:
+    moved: Pixels = pixels ^ (np.random.default_rng(seed).random(pixels.shape) < JITTERED_SHARE)
+    return moved
+
+
+def _root_mean_square(values: Floats | list[Floats]) -> float:
+    return float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))
