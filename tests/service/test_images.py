@@ -257,3 +257,10 @@ def test_the_pixel_budget_holds_back_what_does_not_fit():
         threading.Thread(target=take_six).start()
         assert not entered.wait(0.1)
     assert entered.wait(30)
+
+
+def test_the_second_rule_averages_whole_blocks_before_it_interpolates():
+    pixels = np.random.default_rng(0).integers(0, 256, (32 * 3, 48 * 2, 3), np.uint8)
+    spec = SPEC.model_copy(update={"decoding": "stretch-bilinear-2"})
+    blocks = pixels.reshape(32, 3, 48, 2, 3).mean(axis=(1, 3))
+    assert np.abs(decode(pixels, spec) - blocks).max() <= 0.5

@@ -1,5 +1,7 @@
 """Each loss and score against its formula, worked out with NumPy and SciPy."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 
 from oodguard_training.objectives import OBJECTIVES
 from oodguard_training.objectives.base import Batch
+from oodguard_training.objectives.sentinel import Sentinel
 from oodguard_training.trainer.recipe import paper_recipe
 
 CLASSES = 3
@@ -140,3 +143,14 @@ def test_ccu_loss_is_the_joint_likelihood():
 
     on_inliers = log_likelihoods(case.inliers)[range(4), LABELS].mean()
     assert case.loss() == pytest.approx(-(on_inliers + log_likelihoods(case.outliers).mean()) / 2)
+
+
+def test_the_sentinels_loss_is_atoms_with_less_of_the_labels():
+    outputs = torch.tensor([[2.0, 0.0, -1.0], [0.5, 0.0, 1.0]])
+    batch = Batch(outputs[:1], torch.tensor([1]), outputs[1:])
+    inside, outside = outputs.exp().tolist()
+    labelling = -math.log(inside[1] / sum(inside[:2]))
+    accepting = -math.log(sum(inside[:2]) / sum(inside))
+    rejecting = -math.log(outside[2] / sum(outside))
+    loss = Sentinel(2).loss(nn.Identity(), batch, outlier_weight=0.5)
+    assert float(loss) == pytest.approx(0.3 * labelling + accepting + 0.5 * rejecting)

@@ -191,12 +191,17 @@ def test_an_architecture_with_weights_from_the_command_line(data, tmp_path):
     assert result.returncode == 0, result.stderr
     assert_guards(tmp_path / "out", model, data, separates=False)
 
+    (tmp_path / "strangers").mkdir()
+    for seed in range(5):
+        scene(5000 + seed).save(tmp_path / "strangers" / f"{seed}.png")
     result = oodguard(
         *("evaluate", "out", "--id", data / "val", "--reference", data / "train"),
         *("--family=adversarial", "--steps=2", "--json=figures.json"),
+        *("--ood", tmp_path / "strangers", "--report=report.html"),
         cwd=tmp_path,
     )
     assert "Mahalanobis, unknown" in result.stdout, result.stderr
+    assert "Mahalanobis, unknown" in (tmp_path / "report.html").read_text()
     rows = json.loads((tmp_path / "figures.json").read_text())["adversarial"]
     assert [row["attack"] for row in rows] == ["FGSM", "BIM", "DeepFool", "CW"]
 

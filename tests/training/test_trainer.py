@@ -26,6 +26,7 @@ from oodguard_training.trainer.feed import Feed, TrainingSet, stream
 from oodguard_training.trainer.mining import informative_slice, mine
 from oodguard_training.trainer.optimizers import orthogonalise, rate_factor
 from oodguard_training.trainer.recipe import VARIED_ATTACK, Attack, Mining, Recipe, paper_recipe
+from oodguard_training.trainer.redrawing import REDRAWINGS
 from oodguard_training.trainer.team import Team
 
 CPU = torch.device("cpu")
@@ -181,3 +182,14 @@ def test_a_joined_score_follows_both_networks_and_passes_gradients_to_both(draw)
     assert (joined[(scores > guard.centres).any(dim=1)] > 0).all()
     joined.sum().backward()
     assert all(weight.grad.abs().sum() > 0 for weight in guard.parameters())
+
+
+@pytest.mark.parametrize("side", [16, 50])
+@pytest.mark.parametrize("redraw", REDRAWINGS)
+def test_a_redrawn_outlier_is_another_image_of_the_same_size(redraw, side):
+    generator = torch.Generator().manual_seed(0)
+    images = torch.rand(6, 3, side, side, generator=generator)
+    redrawn = redraw(images, Draw(generator, images.device))
+    assert redrawn.shape == images.shape
+    assert redrawn.isfinite().all()
+    assert ((redrawn - images).abs().mean((1, 2, 3)) > 0.1).all()

@@ -101,11 +101,13 @@ def evaluate(
     if not console.is_terminal:
         console.width = PIPED_WIDTH
     figures: dict[str, Any] = {"effort": asdict(effort)}
+    further = []
     if adversarial:
         opened = Bundle.open(bundle)
         guard, spec, classes = restore_guard(opened), opened.manifest.input, opened.manifest.classes
         rows = evaluate_adversarial(guard, spec, classes, id_folder, reference, effort, device)
-        print_table(adversarial_table(rows), console)
+        further.append(adversarial_table(rows))
+        print_table(further[0], console)
         figures[ADVERSARIAL] = [asdict(row) for row in rows]
     if ood:
         evaluation = run(
@@ -125,7 +127,7 @@ def evaluate(
         json.write_text(dumps(figures, indent=2) + "\n", encoding="utf-8")
     if ood:
         print_evaluation(evaluation, console)
-        write_evaluation_report(evaluation, report)
+        write_evaluation_report(evaluation, report, further)
         say(f"Report: {report}")
 
 

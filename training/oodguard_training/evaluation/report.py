@@ -1,5 +1,6 @@
 """The evaluation as one HTML file, with its plots and sample images inside."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,9 @@ ID_COLOUR = "#b8c0cc"
 BINS = 50
 
 
-def write_evaluation_report(evaluation: Evaluation, path: Path) -> None:
+def write_evaluation_report(
+    evaluation: Evaluation, path: Path, further: Sequence[tables.Table] = ()
+) -> None:
     with rc_context({"font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):
         plots = {
             name: figure_uri(_plot(evaluation, outcomes))
@@ -31,6 +34,7 @@ def write_evaluation_report(evaluation: Evaluation, path: Path) -> None:
             *reversed(tables.main_tables(evaluation)),
             tables.attack_table(evaluation),
             tables.class_table(evaluation),
+            *further,
         ],
         footnotes=tables.footnotes(evaluation),
         plots=plots,
