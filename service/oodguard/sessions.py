@@ -1,7 +1,9 @@
 """ONNX Runtime sessions: how a batch is run on a CPU, and how on CUDA."""
 
 import ctypes
+import os
 import sys
+import threading
 import time
 from queue import SimpleQueue
 from typing import Any
@@ -20,28 +22,47 @@ CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
 # On a CPU only quick graphs gain from batches, so a batch is as many images as fit in this time.
 CPU_BATCH_SECONDS, LARGEST_CPU_BATCH = 0.025, 16
+SLOW_RUN_SECONDS, MOST_THREADS = 0.015, 8
 # Each new batch size costs CUDA a search for kernels, so batches are padded to one of these.
 BUCKETS = (1, 4, 16, 32)
 CUDA_STREAMS = 2
 
 
 class CpuSession:
-    """One run a core, on one thread each, which gives the most images a second."""
+    """One run a core, on one thread each, which gives the most images a second.
+
+    A slow graph that runs alone is spread over the idle cores instead, to answer sooner.
+    """
 
     device = "cpu"
 
     def __init__(self, model: bytes, blank: Pixels) -> None:
-        self._session, self._outputs = _open(model, CPU)
-        self.streams = usable_cores()
-        self.run(blank)
+        self._narrow, self._outputs = _open(model, CPU)
+        self._wide, self._lock, self._running = self._narrow, threading.Lock(), 0
+        self._process, self.streams = os.getpid(), usable_cores()
+        expected = self.run(blank)
         started = time.thread_time()
         self.run(blank)
         seconds = max(time.thread_time() - started, CPU_BATCH_SECONDS / LARGEST_CPU_BATCH)
         self.max_batch = max(1, round(CPU_BATCH_SECONDS / seconds))
+        if seconds >= SLOW_RUN_SECONDS and self.streams > 1:
+            self._wide = _open(model, CPU, min(self.streams, MOST_THREADS))[0]
+            # A score must not depend on the load, and int8 would magnify a last digit.
+            pairs = zip(self.run(blank), expected, strict=True)
+            if not all(np.array_equal(*pair, equal_nan=True) for pair in pairs):
+                self._wide = self._narrow
 
     def run(self, pixels: Pixels) -> list[Floats]:
-        outputs: list[Floats] = self._session.run(self._outputs, {"pixels": pixels})
-        return outputs
+        with self._lock:
+            self._running += 1
+            alone = self._running == 1 and self._process == os.getpid()  # a fork has no pool
+        try:
+            session = self._wide if alone else self._narrow
+            outputs: list[Floats] = session.run(self._outputs, {"pixels": pixels})
+            return outputs
+        finally:
+            with self._lock:
+                self._running -= 1
 
 
 class CudaSession:
@@ -107,9 +128,10 @@ def require_cuda() -> None:
     ort.preload_dlls()
 
 
-def _open(model: bytes, provider: Any) -> tuple[ort.InferenceSession, list[str]]:
+def _open(model: bytes, provider: Any, threads: int = 1) -> tuple[ort.InferenceSession, list[str]]:
     options = ort.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     options.log_severity_level = 3
     session = ort.InferenceSession(model, options, [provider], enable_fallback=0)
     # A session that cannot use CUDA only logs that, and runs on the CPU.

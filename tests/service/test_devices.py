@@ -96,6 +96,23 @@ def test_a_bundle_that_reproduces_no_probe_is_not_served(tmp_path, graph, levels
     assert "threshold would not hold" in result.stderr
 
 
+def test_a_slow_graph_gets_every_core_only_while_it_runs_alone(toy_bundle, monkeypatch):
+    monkeypatch.setattr(sessions, "SLOW_RUN_SECONDS", 0)
+    monkeypatch.setattr(sessions, "usable_cores", lambda: 3)
+    engine, pixels = Guard.load(toy_bundle, "cpu").engine, np.full((1, 16, 16, 3), 7, np.uint8)
+    run, threads = sessions.ort.InferenceSession.run, []
+
+    def overlapped_once(session, *given):
+        threads.append(session.get_session_options().intra_op_num_threads)
+        if len(threads) == 1:
+            engine.run(pixels)
+        return run(session, *given)
+
+    monkeypatch.setattr(sessions.ort.InferenceSession, "run", overlapped_once)
+    assert [engine.run(pixels)[1].item() for _ in range(2)] == [7, 7]
+    assert threads == [3, 1, 3]
+
+
 def test_the_probes_cannot_be_deleted(tmp_path):
     path = write_toy_bundle(tmp_path / "toy", probe_levels=LEVELS)
     (path / PROBES).unlink()

@@ -72,14 +72,16 @@ def test_images_that_queue_up_are_run_as_batches(guard, monkeypatch):
 def test_a_used_guard_still_works_after_a_fork(toy_bundle):
     script = """
 import os, signal, sys, numpy
-from oodguard import Guard
+from oodguard import Guard, sessions
+sessions.SLOW_RUN_SECONDS = 0
 guard, image = Guard.load(sys.argv[1], "cpu"), numpy.full((4, 4, 3), 7, "uint8")
 list(guard.predict_many([image] * 20))
 if os.fork() == 0:
-    signal.alarm(60)
+    signal.alarm(20)
     print(guard.predict(image).ood_score, flush=True)
-    os._exit(0)
-os.wait()
+    del guard
+    sys.exit()
+sys.exit(os.wait()[1] != 0)
 """
     assert subprocess.check_output([sys.executable, "-c", script, toy_bundle]) == b"7.0\n"
 

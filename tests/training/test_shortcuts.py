@@ -19,7 +19,7 @@ from oodguard_training.fitting import trial
 from oodguard_training.fitting.add_class import add_class
 from oodguard_training.fitting.job import fastest_extractor
 from oodguard_training.fitting.options import FitOptions
-from oodguard_training.fitting.trial import ALLOWED_LOSS, losses
+from oodguard_training.fitting.trial import ALLOWED_LOSS, MOST_BLUR, blur, losses
 from oodguard_training.graphs.precision import in_half
 from oodguard_training.networks.extraction import Extractor
 from oodguard_training.networks.merging import is_plain_transformer, merge
@@ -123,6 +123,15 @@ def test_the_trial_tells_harm_from_luck(seed):
     assert losses(exact, exact + 0.05 * torch.randn(128, 64), labels).max() <= ALLOWED_LOSS
     assert losses(exact, exact + 0.5 * torch.randn(128, 64), labels).max() > ALLOWED_LOSS
     assert losses(exact, 0.7 * signal + noise, labels).max() > ALLOWED_LOSS
+
+
+def test_the_trial_sees_drowned_detail_where_the_classes_stay_apart():
+    torch.manual_seed(0)
+    labels = torch.arange(128) % 4
+    exact = torch.randn(4, 64)[labels] + 0.02 * torch.randn(128, 64)
+    noisy = exact + 0.05 * torch.randn(128, 64)
+    assert losses(exact, noisy, labels).max() <= ALLOWED_LOSS
+    assert blur(exact, noisy) > MOST_BLUR > blur(exact, exact + 0.005 * torch.randn(128, 64))
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,7 @@ ALLOWED_LOSS, MOST_LUCK = 0.005, 0.03
 FEWEST_PHOTOS, MOST_PHOTOS, PHOTOS_PER_CLASS = 40, 128, 8
 # A margin this near zero counts as partly right: counting whole photos would be mostly chance.
 MARGIN_WIDTH = 0.05
+MOST_BLUR = 0.5
 
 
 def quality(features: Tensor, labels: Tensor) -> Tensor:
@@ -46,6 +47,15 @@ def losses(exact: Tensor, faster: Tensor, labels: Tensor) -> Tensor:
     return torch.where(direct > MOST_LUCK, direct, (direct + opposite) / 2)
 
 
+def blur(exact: Tensor, faster: Tensor) -> float:
+    """How far the features moved, over how far a photo is from the one most like it.
+
+    Classes that are far apart lose nothing in `quality`, even when small oddities are drowned.
+    """
+    nearest = torch.cdist(exact, exact).fill_diagonal_(torch.inf).amin(1)
+    return float((faster - exact).norm(dim=1).mean() / nearest.mean())
+
+
 def trial_photos(train: Sequence[Photo]) -> list[Photo]:
     """Photos of the largest classes; none if there are too few to measure a loss."""
     labels = torch.tensor([photo.label for photo in train])
@@ -67,10 +77,15 @@ def choose(exact: Extractor, faster: Iterable[Extractor], photos: Sequence[Photo
 
     for extract in faster:
         name = " and ".join(extract.trunk.shortcuts)
-        lost = losses(features(exact, "the exact network"), features(extract, name), labels)
+        both = features(exact, "the exact network"), features(extract, name)
+        lost, moved = losses(*both, labels), blur(*both)
         accuracy, unseen = (-100 * lost).tolist()
-        say(f"With {name}: accuracy {accuracy:+.1f} points, unseen-class AUROC {unseen:+.1f}")
-        if lost.max() <= ALLOWED_LOSS and _ignores_batching(extract.as_shipped(), photos[:3]):
+        say(
+            f"With {name}: accuracy {accuracy:+.1f} points, unseen-class AUROC {unseen:+.1f}, "
+            f"features moved {moved:.0%} of the way to the next photo"
+        )
+        harmless = lost.max() <= ALLOWED_LOSS and moved <= MOST_BLUR
+        if harmless and _ignores_batching(extract.as_shipped(), photos[:3]):
             return extract
     return exact
 

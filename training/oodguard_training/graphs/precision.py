@@ -58,7 +58,8 @@ def products_in_int8(
     by_input = defaultdict(list)
     for product in _products(model):
         by_input[product.multiply.input[0]].append(product)
-    node, rounded = Builder("int8/"), {}
+    node = Builder("int8/")
+    rounded: dict[str, Floats] = {}
     replaced: dict[str, list[onnx.NodeProto]] = {}
     for rows, (low, mean, high) in _ranges(model, list(by_input), samples).items():
         products, first = by_input[rows], len(node.nodes)

@@ -39,7 +39,8 @@ def _with_merging(exact: Trunk, plan: list[int], samples: Pixels) -> Trunk:
     assert exact.network is not None
     assert exact.recipe is not None
     model, rule = copy.deepcopy(exact.network.model), exact.network.normalise.rule
-    network = TappedNetwork(model, rule, **exact.network.arguments() | {"merging": plan})
+    arguments: dict[str, Any] = {**exact.network.arguments(), "merging": plan}
+    network = TappedNetwork(model, rule, **arguments)
     trunk = torch_trunk(
         network, exact.spec, samples, is_classifier=False, model_recipe=exact.recipe["model"]
     )
