@@ -36,6 +36,8 @@ class Probe(_Section):
 
     score: float
     tolerance: float
+    logits: list[float] = Field([], description="The first few classes'.")
+    logit_tolerance: float = Field(0, description="On the root mean square of their errors.")
 
 
 class Manifest(_Section):

@@ -7,6 +7,7 @@ import threading
 import time
 from queue import SimpleQueue
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import onnxruntime as ort
@@ -39,7 +40,7 @@ class CpuSession:
     def __init__(self, model: bytes, blank: Pixels) -> None:
         self._narrow, self._outputs = _open(model, CPU)
         self._wide, self._lock, self._running = self._narrow, threading.Lock(), 0
-        self._process, self.streams = os.getpid(), usable_cores()
+        self.streams = usable_cores()
         expected = self.run(blank)
         started = time.thread_time()
         self.run(blank)
@@ -51,11 +52,12 @@ class CpuSession:
             pairs = zip(self.run(blank), expected, strict=True)
             if not all(np.array_equal(*pair, equal_nan=True) for pair in pairs):
                 self._wide = self._narrow
+        _open_on_cpu.add(self)
 
     def run(self, pixels: Pixels) -> list[Floats]:
         with self._lock:
             self._running += 1
-            alone = self._running == 1 and self._process == os.getpid()  # a fork has no pool
+            alone = self._running == 1
         try:
             session = self._wide if alone else self._narrow
             outputs: list[Floats] = session.run(self._outputs, {"pixels": pixels})
@@ -63,6 +65,24 @@ class CpuSession:
         finally:
             with self._lock:
                 self._running -= 1
+
+    def after_fork(self) -> None:
+        """The pool's threads are gone, and freeing it would wait for them for ever."""
+        if self._wide is not self._narrow:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._wide))
+        self._wide, self._lock, self._running = self._narrow, threading.Lock(), 0
+
+
+_open_on_cpu = WeakSet[CpuSession]()
+
+
+def _after_fork() -> None:
+    for session in _open_on_cpu:
+        session.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class CudaSession:

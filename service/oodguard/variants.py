@@ -1,5 +1,7 @@
 """Choosing the fastest of a bundle's graphs that gives, on this machine, the scores it should."""
 
+import math
+
 import numpy as np
 
 from oodguard.bundle import MODEL, PROBES, Bundle
@@ -43,7 +45,11 @@ def probe_fault(engine: Engine, bundle: Bundle) -> str | None:
     logits, scores = engine.run(bundle.array(PROBES))
     if scores.shape != (len(probes),) or not np.isfinite(logits).all():
         return "does not give finite logits and one score for each probe"
-    for probe, score in zip(probes, scores.tolist(), strict=True):
+    for probe, score, row in zip(probes, scores.tolist(), logits.tolist(), strict=True):
         if not abs(score - probe.score) <= probe.tolerance:
             return f"scores a probe {score:.6g}, not {probe.score:.6g} ± {probe.tolerance:.2g}"
+        # Garbled features are as foreign as a probe's, and so could still score alike.
+        errors = [own - wanted for own, wanted in zip(row, probe.logits, strict=False)]
+        if math.hypot(*errors) > probe.logit_tolerance * math.sqrt(len(errors)):
+            return "gives a probe other logits than it should"
     return None

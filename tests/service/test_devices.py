@@ -88,7 +88,10 @@ def test_a_gpu_that_gives_other_scores_is_not_used(cuda, tmp_path, monkeypatch):
     assert "scores a probe 31" in engine.device_note
 
 
-@pytest.mark.parametrize(("graph", "levels"), [(off_by(0.6), LEVELS), (GRAPH, (0,))])
+@pytest.mark.parametrize(
+    ("graph", "levels"),
+    [(off_by(0.6), LEVELS), (GRAPH, (0,)), (GRAPH.replace("10.0", "11.0"), LEVELS)],
+)
 def test_a_bundle_that_reproduces_no_probe_is_not_served(tmp_path, graph, levels):
     path = write_toy_bundle(tmp_path / "toy", graph=graph, probe_levels=levels)
     result = oodguard("serve", path, "--port=0", f"--state={tmp_path / 'state'}")

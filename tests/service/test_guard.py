@@ -71,11 +71,12 @@ def test_images_that_queue_up_are_run_as_batches(guard, monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_a_used_guard_still_works_after_a_fork(toy_bundle):
     script = """
-import os, signal, sys, numpy
+import os, signal, sys, time, numpy
 from oodguard import Guard, sessions
 sessions.SLOW_RUN_SECONDS = 0
 guard, image = Guard.load(sys.argv[1], "cpu"), numpy.full((4, 4, 3), 7, "uint8")
 list(guard.predict_many([image] * 20))
+time.sleep(0.5)  # until the pool's threads sleep
 if os.fork() == 0:
     signal.alarm(20)
     print(guard.predict(image).ood_score, flush=True)

@@ -69,7 +69,10 @@ def write_toy_bundle(
             threshold=threshold, reject_rate=0.05, n=len(scores), class_counts=class_counts
         ),
         score_tolerance=1e-3,
-        probes=[Probe(score=level, tolerance=0.5) for level in probe_levels],
+        probes=[
+            Probe(score=level, tolerance=0.5, logits=[level / 10] * 2, logit_tolerance=0.1)
+            for level in probe_levels
+        ],
         cuda_variants=list(variants or {}),
         checksums={name: bundle.checksum(content) for name, content in files.items()},
         provenance={},

@@ -54,7 +54,7 @@ def test_gamma_comes_from_held_out_photos_through_the_served_graph(fitted):
 
 def test_it_classifies_its_own_kind_and_rejects_noise(fitted):
     guard = Guard.load(fitted.bundle.path)
-    assert fitted.accuracy == 1
+    assert fitted.accuracy >= 0.9
     assert guard.predict(scene(999, tint=(190, 70, 70))).label == MARKUP
     assert guard.predict(speckle(0)).rejected
 

@@ -3,13 +3,15 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 import timm
 import torch
+from onnx import numpy_helper
 from torch.nn import functional
 
 from oodguard import Guard
-from oodguard.bundle import CUDA_HALF
+from oodguard.bundle import CUDA_HALF, MODEL
 from oodguard.engine import Engine
 from oodguard.images import InputSpec, decode
 from oodguard.variants import probe_fault
@@ -164,6 +166,16 @@ def test_the_half_precision_variant_passes_the_probes_and_keeps_the_tolerance(fi
         pixels = np.stack([photo.read(manifest.input) for photo in fitted.dataset.calibration])
         served = Guard(bundle, "cpu").engine.run(pixels)[1]
         assert np.median(np.abs(half.run(pixels)[1] - served)) < manifest.score_tolerance
+
+
+def test_the_probes_notice_integer_products_that_go_wrong(fitted):
+    model = onnx.load_from_string(fitted.bundle.read(MODEL))
+    for tensor in model.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.INT8:
+            saturated = numpy_helper.to_array(tensor).clip(-24, 24)
+            tensor.CopyFrom(numpy_helper.from_array(saturated, tensor.name))
+    engine = Engine(model.SerializeToString(), fitted.bundle.manifest.input, "cpu")
+    assert "a probe" in probe_fault(engine, fitted.bundle)
 
 
 def test_the_restored_guard_merges_tokens_as_the_graph_does(fitted):

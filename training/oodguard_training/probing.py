@@ -14,7 +14,8 @@ from oodguard_training.loading import run_graph
 PROBE_COUNT, JITTERED_PHOTOS, JITTERS = 4, 16, 3
 # A shift of this many deviations moves a reject rate of 5% by about 0.2 points.
 HARMLESS_SHIFT = 0.02
-NOISE_MULTIPLE = 4
+NOISE_MULTIPLE, LOGIT_NOISE = 4, 6
+PROBED_CLASSES = 16
 JITTERED_SHARE = 1 / 256
 
 
@@ -35,20 +36,27 @@ def measure_consistency(
     """
     photos, pixels = photos[:JITTERED_PHOTOS], synthetic_probes(spec)
 
-    def scored(images: Pixels) -> Floats:
-        return run_graph(engine, np.array_split(images, min(len(images), engine.streams)))[1]
+    def run(images: Pixels) -> tuple[Floats, Floats]:
+        logits, scores = run_graph(engine, np.array_split(images, min(len(images), engine.streams)))
+        return logits[:, :PROBED_CLASSES], scores
 
-    photo_noise = _root_mean_square(scored(jittered(photos, 0)) - scored(photos))
-    tolerance = rounding_error(scores) + HARMLESS_SHIFT * scores.std()
-    tolerance = float(max(tolerance, NOISE_MULTIPLE * photo_noise))
-    expected = scored(pixels)
-    moves = [scored(jittered(pixels, seed)) - expected for seed in range(JITTERS)]
+    photo_logits, photo_scores = run(photos)
+    photo_noise = _root_mean_square(run(jittered(photos, 0))[1] - photo_scores)
+    tolerance = float(max(_harmless(scores), NOISE_MULTIPLE * photo_noise))
+
+    logits, expected = run(pixels)
+    moved_logits, moved = zip(*(run(jittered(pixels, n)) for n in range(JITTERS)), strict=True)
     # A probe scores far above the photos, and errors grow with the score.
     remoteness = np.abs(expected - np.median(scores)) / (3 * scores.std() + tolerance)
-    allowed = np.maximum(tolerance * remoteness.clip(1), NOISE_MULTIPLE * _root_mean_square(moves))
+    probe_noise = _root_mean_square(np.array(moved) - expected)
+    allowed = np.maximum(tolerance * remoteness.clip(1), NOISE_MULTIPLE * probe_noise)
+    logit_noise = _root_mean_square(np.array(moved_logits) - logits)
+    for_logits = max(_harmless(np.concatenate([photo_logits, logits])), LOGIT_NOISE * logit_noise)
     probes = [
-        Probe(score=score, tolerance=limit)
-        for score, limit in zip(expected.tolist(), allowed.tolist(), strict=True)
+        Probe(score=score, tolerance=limit, logits=row, logit_tolerance=for_logits)
+        for score, limit, row in zip(
+            expected.tolist(), allowed.tolist(), logits.tolist(), strict=True
+        )
     ]
     return Consistency(tolerance, pixels, probes)
 
@@ -56,6 +64,10 @@ def measure_consistency(
 def rounding_error(scores: NDArray[np.floating]) -> float:
     """A thousandth of the scores' spread, plus what single precision loses at their size."""
     return float(1e-3 * scores.std() + 1e-4 * np.abs(scores).max() + 1e-9)
+
+
+def _harmless(values: NDArray[np.floating]) -> float:
+    return rounding_error(values) + HARMLESS_SHIFT * float(values.std())
 
 
 def synthetic_probes(spec: InputSpec) -> Pixels:
@@ -75,5 +87,5 @@ def jittered(pixels: Pixels, seed: int) -> Pixels:
     return moved
 
 
-def _root_mean_square(values: Floats | list[Floats]) -> float:
+def _root_mean_square(values: Floats) -> float:
     return float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))
