@@ -1,10 +1,11 @@
 """Decodes images on every core and runs whatever is ready as one batch, never waiting for more."""
 
+import math
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
@@ -13,14 +14,14 @@ import numpy as np
 
 from oodguard.engine import Engine, Floats
 from oodguard.errors import ScoreError
-from oodguard.images import ImageSource, InputSpec, Pixels, decode
-from oodguard.machine import usable_cores
+from oodguard.images import ImageSource, InputSpec, Pixels, decode, is_thumbnail
+from oodguard.machine import Cores, usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # A decoded image is not held back for a batch once it has waited this long.
-LONGEST_HOLD_SECONDS = 0.01
+LONGEST_HOLD_SECONDS = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,12 +65,29 @@ class Batcher:
 
     def submit(self, image: ImageSource) -> Future[Scored]:
         """Queue one image. A bad image fails its own future and no other."""
+        return self.submit_together([image])[0]
+
+    def submit_together(self, images: Sequence[ImageSource]) -> list[Future[Scored]]:
+        """Thumbnails are decoded here and now: that is all Python, which threads only slow down."""
         if self._process != os.getpid():  # threads do not survive a fork
             self._start()
-        future: Future[Scored] = Future()
-        self._queued.append((image, future, time.perf_counter()))
-        self._pool.submit(self._work)
-        return future
+        now, futures, queued = time.perf_counter(), [], []
+        ready: list[_Job] = []
+        for image in images:
+            futures.append(future := Future[Scored]())
+            if len(images) > 1 and is_thumbnail(image):
+                ready += self._decode(image, future, now)
+            else:
+                queued.append((image, future, now))
+        with self._lock:
+            self._queued += queued
+            self._ready += ready
+            wanted = len(queued) + math.ceil(len(ready) / self._engine.max_batch)
+            woken = min(wanted, self._threads - self._working)
+            self._working += woken
+        for _ in range(woken):
+            self._pool.submit(self._work)
+        return futures
 
     def stream(self, images: Iterable[ImageSource]) -> Iterator[Future[Scored]]:
         """Yield a future for each image, in order, with only a few in memory at a time."""
@@ -77,48 +95,70 @@ class Batcher:
         return submit_ahead(self.submit, images, window)
 
     def _start(self) -> None:
-        self._pool = ThreadPoolExecutor(self._threads, "judge")
+        self._pool, self._cores = ThreadPoolExecutor(self._threads, "judge"), Cores(self._threads)
         self._queued: deque[tuple[ImageSource, Future[Scored], float]] = deque()
         self._ready: deque[_Job] = deque()
-        self._lock, self._running = threading.Lock(), 0
+        self._lock, self._working, self._running = threading.Lock(), 0, 0
         self._process = os.getpid()
 
     def _work(self) -> None:
-        self._decode(*self._queued.popleft())
-        while jobs := self._take_batch():
-            try:
-                self._run(jobs)
-            except Exception as error:
-                for job in jobs:
-                    if not job.future.done():
-                        job.future.set_exception(error)
-            finally:
-                with self._lock:
-                    self._running -= 1
+        while len(self._queued) <= self._threads:
+            if not self._take_turn():
+                return
+        with self._cores.keep_one():
+            while self._take_turn():
+                pass
 
-    def _decode(self, image: ImageSource, future: Future[Scored], queued_at: float) -> None:
+    def _take_turn(self) -> bool:
+        """Run a batch if one is due, else decode. With neither to do, the thread rests."""
+        jobs, waiting = [], None
+        with self._lock:
+            if self._batch_is_due():
+                self._running += 1
+                size = min(len(self._ready), self._engine.max_batch)
+                jobs = [self._ready.popleft() for _ in range(size)]
+            elif self._queued:
+                waiting = self._queued.popleft()
+            else:
+                self._working -= 1
+                return False
+        if waiting:
+            self._ready.extend(self._decode(*waiting))
+        else:
+            self._run_batch(jobs)
+        return True
+
+    def _batch_is_due(self) -> bool:
+        if not self._ready or self._running >= self._engine.streams:
+            return False
+        return (
+            len(self._ready) >= self._engine.max_batch
+            or len(self._queued) < self._threads
+            or time.perf_counter() - self._ready[0].ready_at >= LONGEST_HOLD_SECONDS
+        )
+
+    def _decode(self, image: ImageSource, future: Future[Scored], queued_at: float) -> list[_Job]:
+        """No job, if the image is bad or no longer wanted."""
         if not future.set_running_or_notify_cancel():
-            return
+            return []
         started = self._record("queue", queued_at)
         try:
             pixels = decode(image, self._spec)
         except Exception as error:
             future.set_exception(error)
-        else:
-            self._ready.append(_Job(future, pixels, self._record("decode", started)))
+            return []
+        return [_Job(future, pixels, self._record("decode", started))]
 
-    def _take_batch(self) -> list[_Job]:
-        """Take nothing if another call is sure to come: after a run, or for a queued image."""
-        with self._lock:
-            size = min(len(self._ready), self._engine.max_batch)
-            if not size or self._running >= self._engine.streams:
-                return []
-            held = time.perf_counter() - self._ready[0].ready_at
-            backlog = len(self._queued) >= self._threads
-            if size < self._engine.max_batch and backlog and held < LONGEST_HOLD_SECONDS:
-                return []
-            self._running += 1
-            return [self._ready.popleft() for _ in range(size)]
+    def _run_batch(self, jobs: list[_Job]) -> None:
+        try:
+            self._run(jobs)
+        except Exception as error:
+            for job in jobs:
+                if not job.future.done():
+                    job.future.set_exception(error)
+        finally:
+            with self._lock:
+                self._running -= 1
 
     def _run(self, jobs: list[_Job]) -> None:
         started = self._record("batch_wait", jobs[0].ready_at)

@@ -2,10 +2,11 @@
 
 import hashlib
 import io
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -30,8 +31,11 @@ LARGE_IMAGE_PIXELS = 2_000_000
 # By the rule's version: a box filter first shrinks an image to no less than this times the size.
 REDUCING_GAPS = {"1": 3.0, "2": 1.0}
 
+THUMBNAIL_BYTES, THUMBNAIL_PIXELS = 16_384, 64 * 64
+
 FORMATS = ("PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+JPEG_START = b"\xff\xd8\xff"
 SIGNATURES = (b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
 UPRIGHT_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -98,7 +102,8 @@ def decode(source: ImageSource, spec: InputSpec) -> Pixels:
         # A progressive JPEG holds all its coefficients in memory at any output scale.
         decoded = stored if image.info.get("progressive") else image.width * image.height
         _check_size(image, stored, decoded)
-        with _budget.hold(decoded):
+        # A thumbnail may be decoded on an event loop, which must never wait.
+        with _budget.hold(decoded) if decoded > THUMBNAIL_PIXELS else nullcontext():
             image = _upright_rgb(image)
             if reduction > 1:
                 image = image.reduce(reduction)
@@ -115,6 +120,17 @@ def decode(source: ImageSource, spec: InputSpec) -> Pixels:
         ) from error
     except Exception as error:  # Pillow's parsers raise nearly every built-in type on bad data
         raise ImageError(f"The image is cut short or damaged: {error}.") from error
+
+
+def is_thumbnail(source: ImageSource) -> bool:
+    """Whether these are the bytes of a PNG or JPEG that is sure to decode in no time."""
+    if not isinstance(source, bytes) or len(source) > THUMBNAIL_BYTES:
+        return False
+    try:
+        common = source.startswith((b"\x89PNG", JPEG_START))
+        return common and math.prod(_from_bytes(source).size) <= THUMBNAIL_PIXELS
+    except Exception:  # `decode` will name the cause
+        return False
 
 
 def pixel_digest(pixels: Pixels) -> int:
@@ -160,9 +176,11 @@ def _from_bytes(data: bytes) -> Image.Image:
     if not data:
         raise ImageError("The image is empty (0 bytes).")
     _check_length(len(data))
-    if data.startswith(b"\xff\xd8\xff"):
+    if data.startswith(JPEG_START):
         # Image.open would refuse a 200 MP photo before its scale can be reduced.
-        return JpegImagePlugin.JpegImageFile(io.BytesIO(data))
+        photo = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
+        photo.decodermaxblock = len(data)  # Each block would wait for the GIL.
+        return photo
     try:
         return Image.open(io.BytesIO(data), formats=FORMATS)
     except UnidentifiedImageError as error:

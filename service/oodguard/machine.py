@@ -2,6 +2,9 @@
 
 import math
 import os
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 CGROUP_CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
@@ -15,3 +18,33 @@ def usable_cores(cgroup_limit: Path = CGROUP_CPU_LIMIT) -> int:
     except (OSError, ValueError):  # no cgroup, or a quota of "max"
         return cores or 1
     return min(cores or 1, math.ceil(quota / period))
+
+
+class Cores:
+    """Lends each of `threads` busy threads a core, if that is exactly what the process has.
+
+    Threads that hand over the GIL get woken on one another's core, which leaves some cores idle.
+    """
+
+    def __init__(self, threads: int) -> None:
+        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+        self._free = deque(allowed if len(allowed) == threads else ())
+        self._lends = bool(self._free)
+
+    @contextmanager
+    def keep_one(self) -> Iterator[None]:
+        if not self._lends:
+            yield
+            return
+        before, core = os.sched_getaffinity(0), self._free.pop()
+        _run_on(before & {core})
+        try:
+            yield
+        finally:
+            _run_on(before)
+            self._free.append(core)
+
+
+def _run_on(cores: set[int]) -> None:
+    with suppress(OSError):  # A sandbox may forbid it, or the core may have been taken away.
+        os.sched_setaffinity(0, cores)

@@ -22,7 +22,7 @@ CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 # TF32 is on by default, and would make the single-precision graph as inexact as the half one.
 CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
 # On a CPU only quick graphs gain from batches, so a batch is as many images as fit in this time.
-CPU_BATCH_SECONDS, LARGEST_CPU_BATCH = 0.025, 16
+CPU_BATCH_SECONDS, LARGEST_CPU_BATCH = 0.045, 16
 SLOW_RUN_SECONDS, MOST_THREADS = 0.015, 8
 # Each new batch size costs CUDA a search for kernels, so batches are padded to one of these.
 BUCKETS = (1, 4, 16, 32)

@@ -1,15 +1,18 @@
 import itertools
+import os
 import subprocess
 import sys
 import threading
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy.special import softmax
 
 from oodguard import Guard
 from oodguard.errors import ImageError, ScoreError
-from oodguard.machine import usable_cores
+from oodguard.machine import Cores, usable_cores
 from tests.support.pictures import flat
 
 
@@ -104,3 +107,27 @@ oodguard.cli._build_app()
 print(sorted({"torch", "timm", "onnx"} & set(sys.modules)), os.environ["ORT_DISABLE_TELEMETRY"])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[] 1\n"
+
+
+@settings(max_examples=30)
+@given(st.lists(st.tuples(st.integers(0, 255), st.sampled_from([8, 64, 200])), max_size=40))
+def test_thumbnails_and_photos_submitted_together_each_get_their_own_answer(toy_bundle, wanted):
+    guard = Guard.load(toy_bundle, "cpu")
+    images = [flat(level, (side, side))[: None if level else 45] for level, side in wanted]
+    for future, (level, _) in zip(guard.batcher.submit_together(images), wanted, strict=True):
+        if level:
+            assert future.result(10).score == pytest.approx(level)
+        else:
+            assert isinstance(future.exception(10), ImageError)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets affinity")
+def test_a_busy_thread_keeps_to_a_core_only_if_each_can_have_one():
+    allowed = os.sched_getaffinity(0)
+    cores = Cores(len(allowed))
+    for _ in range(len(allowed) + 1):
+        with cores.keep_one():
+            assert len(os.sched_getaffinity(0)) == 1
+        assert os.sched_getaffinity(0) == allowed
+    with Cores(len(allowed) + 1).keep_one():
+        assert os.sched_getaffinity(0) == allowed

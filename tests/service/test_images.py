@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from oodguard import images
 from oodguard.errors import ImageError, ImageTooLargeError, UnsupportedImageError
-from oodguard.images import InputSpec, PixelBudget, decode
+from oodguard.images import InputSpec, PixelBudget, decode, is_thumbnail
 from tests.support.pictures import encode, scene
 
 SPEC = InputSpec(height=32, width=48)
@@ -264,3 +264,11 @@ def test_the_second_rule_averages_whole_blocks_before_it_interpolates():
     spec = SPEC.model_copy(update={"decoding": "stretch-bilinear-2"})
     blocks = pixels.reshape(32, 3, 48, 2, 3).mean(axis=(1, 3))
     assert np.abs(decode(pixels, spec) - blocks).max() <= 0.5
+
+
+def test_a_small_file_is_a_thumbnail_only_if_its_picture_is_small_too():
+    small, large = (Image.new("1", (side, side)) for side in (64, 4000))
+    assert is_thumbnail(encode(small))
+    assert is_thumbnail(encode(small.convert("L"), "JPEG"))
+    assert len(encode(large)) < 16_384
+    assert not any(map(is_thumbnail, [encode(large), encode(small)[:12], encode(small, "GIF")]))

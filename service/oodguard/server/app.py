@@ -7,6 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp
 
 from oodguard.errors import OodguardError
 from oodguard.server.middleware import ObserveRequests, error_response
@@ -22,7 +23,7 @@ from oodguard.server.routes import (
 from oodguard.server.service import Service
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service) -> ASGIApp:
     # The offline variant serves Swagger UI itself; FastAPI's own /docs loads it from a CDN.
     app: FastAPI = FastAPIOffline(
         title="oodguard",
@@ -33,7 +34,6 @@ def create_app(service: Service) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.service = service
-    app.add_middleware(predict.Shortcut)
     app.add_middleware(ObserveRequests, metrics=service.metrics)
     for kind in (OodguardError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, error_response)
@@ -41,4 +41,4 @@ def create_app(service: Service) -> FastAPI:
         app.include_router(routes.router)
     app.include_router(threshold.admin_router)
     app.mount("/static", StaticFiles(directory=status.STATIC))
-    return app
+    return predict.Shortcut(app, service.metrics)

@@ -11,6 +11,7 @@ from oodguard.bundle import Bundle
 from oodguard.errors import BundleError, ConflictError, OodguardError, StateError
 from oodguard.guard import Guard
 from oodguard.server.database import Database, in_turn
+from oodguard.server.dispatch import Dispatcher
 from oodguard.server.logs import log
 from oodguard.server.metrics import Metrics
 from oodguard.server.models_folder import open_named
@@ -30,6 +31,7 @@ class Served:
     guard: Guard
     threshold: LiveThreshold
     traffic: Traffic
+    dispatcher: Dispatcher
 
     @property
     def revision(self) -> Revision:
@@ -116,7 +118,7 @@ class Deployment:
 
     def _serve(self, bundle: Bundle) -> Served:
         guard = Guard(bundle, self._settings.device, self._metrics)
-        return Served(guard, LiveThreshold(self._database, bundle), Traffic())
+        return Served(guard, LiveThreshold(self._database, bundle), Traffic(), Dispatcher(guard))
 
 
 def _try_out(guard: Guard) -> None:

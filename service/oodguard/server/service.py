@@ -1,6 +1,5 @@
 """What the routes share: the model in service, the state, the budgets and the metrics."""
 
-import asyncio
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
@@ -79,8 +78,8 @@ class Service:
         guard = served.guard
         with self.queue.account() as take:
             take(len(files))
-            futures = [asyncio.wrap_future(guard.batcher.submit(file.content)) for file in files]
-            results = await asyncio.gather(*futures, return_exceptions=True)
+            waiters = [served.dispatcher.score(file.content) for file in files]
+            results = [await waiter for waiter in waiters]
         revision = served.revision
         outcomes: list[Verdict | OodguardError] = []
         for file, result in zip(files, results, strict=True):

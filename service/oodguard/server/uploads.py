@@ -11,7 +11,7 @@ from typing import Any
 
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 
 from oodguard.errors import InvalidValueError, SlowUploadError, TooLargeError, UsageError
 from oodguard.server.budget import Budget
@@ -99,18 +99,17 @@ async def _chunks(
 ) -> AsyncGenerator[bytes, None]:
     # The budget is taken as bytes arrive, so a client cannot hold it by only declaring a length.
     clock = asyncio.get_running_loop().time
-    stream, received, started = request.stream(), 0, clock()
-    while True:
+    received, started, more = 0, clock(), True
+    while more:
         deadline = started + GRACE_SECONDS + received / SLOWEST_BYTES_PER_SECOND
         try:
             async with asyncio.timeout_at(min(deadline, clock() + patience)):
-                chunk = await anext(stream, None)
+                message = await request.receive()
         except TimeoutError as error:
             raise SlowUploadError("The upload stalled or is too slow.") from error
-        except ClientDisconnect as error:
-            raise UsageError("The client left before the upload ended.") from error
-        if chunk is None:
-            return
+        if message["type"] == "http.disconnect":
+            raise UsageError("The client left before the upload ended.")
+        chunk, more = message.get("body", b""), message.get("more_body", False)
         received += len(chunk)
         _check_length(received, max_bytes)
         take(len(chunk))

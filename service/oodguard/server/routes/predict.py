@@ -2,13 +2,15 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request, Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from fastapi import APIRouter, FastAPI, Query, Request, Response
+from starlette.types import Receive, Scope, Send
 
 from oodguard.errors import OodguardError, UsageError
 from oodguard.guard import Verdict
 from oodguard.images import MAX_IMAGE_BYTES
 from oodguard.options import DEFAULT_TOP_K
+from oodguard.server.metrics import Metrics
+from oodguard.server.middleware import ObserveRequests
 from oodguard.server.schemas import (
     FILE,
     FILES,
@@ -55,22 +57,21 @@ async def predict(request: Request, top_k: TopK = DEFAULT_TOP_K) -> Verdict:
 
 
 class Shortcut:
-    """Answers a plain POST /predict ahead of FastAPI's routing, which costs as much as the rest."""
+    """Answers a plain POST /predict ahead of FastAPI's layers, which cost as much as the rest."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-        self._route = router.routes[0]
+    def __init__(self, app: FastAPI, metrics: Metrics) -> None:
+        self._app, self._observed = app, ObserveRequests(self._answer, metrics)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (scope.get("method"), scope.get("path")) != ("POST", "/predict") or scope[
-            "query_string"
-        ]:
-            return await self._app(scope, receive, send)
-        scope["route"] = self._route
+        is_predict = scope.get("path") == "/predict" and scope.get("method") == "POST"
+        handle = self._observed if is_predict and not scope["query_string"] else self._app
+        await handle(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["app"], scope["route"] = self._app, router.routes[0]
         verdict = await predict(Request(scope, receive))
-        await Response(verdict.model_dump_json(), media_type="application/json")(
-            scope, receive, send
-        )
+        response = Response(verdict.model_dump_json(), media_type="application/json")
+        await response(scope, receive, send)
 
 
 @router.post(
