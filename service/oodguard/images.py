@@ -58,7 +58,7 @@ class InputSpec(BaseModel):
     decoding: Literal[
         "stretch-bicubic-1",
         "stretch-bilinear-1",
-        "stretch-bilinear-2",
+        "stretch-mixed-2",
         "crop-bicubic-1",
         "crop-bilinear-1",
     ] = "stretch-bicubic-1"
@@ -109,6 +109,9 @@ def decode(source: ImageSource, spec: InputSpec) -> Pixels:
                 image = image.reduce(reduction)
             size, box = (spec.width, spec.height), _kept_box(image.size, spec)
             _, kernel, version = spec.decoding.split("-")
+            if kernel == "mixed":  # A bilinear enlargement is soft enough to cost accuracy.
+                shrinks = image.width >= spec.width and image.height >= spec.height
+                kernel = "bilinear" if shrinks else "bicubic"
             resampling = Image.Resampling[kernel.upper()]
             image = image.resize(size, resampling, box, REDUCING_GAPS[version])
         return np.asarray(image)

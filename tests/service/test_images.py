@@ -261,9 +261,14 @@ def test_the_pixel_budget_holds_back_what_does_not_fit():
 
 def test_the_second_rule_averages_whole_blocks_before_it_interpolates():
     pixels = np.random.default_rng(0).integers(0, 256, (32 * 3, 48 * 2, 3), np.uint8)
-    spec = SPEC.model_copy(update={"decoding": "stretch-bilinear-2"})
+    spec = SPEC.model_copy(update={"decoding": "stretch-mixed-2"})
     blocks = pixels.reshape(32, 3, 48, 2, 3).mean(axis=(1, 3))
     assert np.abs(decode(pixels, spec) - blocks).max() <= 0.5
+
+
+def test_the_second_rule_enlarges_as_the_first_does():
+    small, spec = scene(3, (20, 20)), SPEC.model_copy(update={"decoding": "stretch-mixed-2"})
+    assert np.array_equal(decode(small, spec), decode(small, SPEC))
 
 
 def test_a_small_file_is_a_thumbnail_only_if_its_picture_is_small_too():

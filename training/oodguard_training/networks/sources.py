@@ -86,7 +86,7 @@ class Backbone(TorchSource):
         sizes = [each.size for each in (preset, PRESETS["best"]) if each.backbone == name]
         super().__init__(name, options, replace(published, size=(*sizes, published.size)[0]))
         if options.interpolation is None and not options.crop:
-            self.spec = self.spec.model_copy(update={"decoding": "stretch-bilinear-2"})
+            self.spec = self.spec.model_copy(update={"decoding": "stretch-mixed-2"})
         self._create("timm", name, 0)
 
     def trunk(self, taps: Taps, samples: Pixels) -> Trunk:
