@@ -2,12 +2,15 @@
 
     python -m benchmarks.speed.atom_epoch DATA [--network densenet-bc-100] [--steps N]
 
-Both get the same network, arrays and threads. "Training step" is all that the other stages leave:
-the forward and backward pass, the optimiser, and the epoch's checkpoint.
+Both get the same network, arrays and threads, each in a process of its own. "Training step" is all
+that the other stages leave: the forward and backward pass, the optimiser, and the checkpoint.
 """
 
+import multiprocessing
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -19,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.atom_common import TINY_IMAGENET
-from benchmarks.speed import inputs
+from benchmarks.speed import ENVIRONMENT, inputs
 from benchmarks.speed.atom_plain import ATTACK, DATA, MINING, STAGES, STEP, plain_epoch
 from benchmarks.speed.figures import note, ratios, spread, table
 from benchmarks.speed.stopwatch import Stopwatch
@@ -37,7 +40,7 @@ from oodguard_training.trainer.team import Team
 Epoch = Callable[[nn.Module, TrainingSet, Recipe, Path, Stopwatch], None]
 
 SIZE, CLASSES, CIFAR_PHOTOS, POOL = 32, 10, 50_000, 5000
-DEFAULT_STEPS = {"small": 20, "densenet-bc-100": 2}
+DEFAULT_STEPS = {"small": 20, "densenet-bc-100": 1}
 TARGET = 1.5
 RECIPE = paper_recipe("atom", classes=CLASSES, photos=CIFAR_PHOTOS).with_epochs(1)
 
@@ -81,6 +84,17 @@ def time_epoch(epoch: Epoch, network_name: str, data: TrainingSet) -> dict[str, 
     return watch.seconds
 
 
+def started(variables: dict[str, str], threads: int) -> ProcessPoolExecutor:
+    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with patch.dict(os.environ, variables, clear=True):
+        process.submit(use_threads, threads).result()
+    return process
+
+
+def use_threads(count: int) -> None:
+    torch.set_num_threads(count)
+
+
 def main() -> None:
     parser = inputs.argument_parser(__doc__, rounds=3)
     parser.add_argument("--network", choices=DEFAULT_STEPS, default="small")
@@ -89,22 +103,24 @@ def main() -> None:
     parser.add_argument("--loader-workers", type=int, default=0, help="for the plain loop")
     arguments = parser.parse_args()
     steps = arguments.steps or DEFAULT_STEPS[arguments.network]
-    torch.set_num_threads(arguments.threads)
     data = training_set(arguments.data, steps)
-    epochs: dict[str, Epoch] = {
-        "Plain PyTorch": partial(plain_epoch, workers=arguments.loader_workers),
-        "oodguard": our_epoch,
+    # The plain loop imports our network, and with it our defaults for torch, unless told otherwise.
+    plain = started(ENVIRONMENT | {"THP_MEM_ALLOC_ENABLE": "0"}, arguments.threads)
+    epochs: dict[str, tuple[ProcessPoolExecutor, Epoch]] = {
+        "Plain PyTorch": (plain, partial(plain_epoch, workers=arguments.loader_workers)),
+        "oodguard": (started(dict(os.environ), arguments.threads), our_epoch),
     }
+
+    def run_each(network: str, photos: TrainingSet) -> dict[str, dict[str, float]]:
+        return {
+            name: process.submit(time_epoch, epoch, network, photos).result()
+            for name, (process, epoch) in epochs.items()
+        }
 
     note("Warming up")
     batch = slice(RECIPE.inliers)
-    for epoch in epochs.values():
-        one_step = TrainingSet(data.pixels[batch], data.labels[batch], data.outliers)
-        time_epoch(epoch, arguments.network, one_step)
-    rounds = [
-        {name: time_epoch(epoch, arguments.network, data) for name, epoch in epochs.items()}
-        for _ in range(arguments.rounds)
-    ]
+    run_each("small", TrainingSet(data.pixels[batch], data.labels[batch], data.outliers))
+    rounds = [run_each(arguments.network, data) for _ in range(arguments.rounds)]
 
     rows = []
     titled: dict[str, Sequence[str]] = {stage: [stage] for stage in STAGES}

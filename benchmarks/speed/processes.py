@@ -17,6 +17,7 @@ from pathlib import Path
 
 import psutil  # type: ignore[import-untyped,unused-ignore]
 
+from benchmarks.speed import ENVIRONMENT
 from benchmarks.speed.client import LOOPBACK, PATIENCE_SECONDS, closed_loop
 
 ROOT = Path(__file__).parents[2]
@@ -42,7 +43,7 @@ def run_timed(*command: object, **variables: str) -> Finished:
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started = time.perf_counter()
         with subprocess.Popen(
-            words, stdout=output, stderr=errors, cwd=ROOT, env=os.environ | variables
+            words, stdout=output, stderr=errors, cwd=ROOT, env=ENVIRONMENT | variables
         ) as process:
             # Sampled, since the peak that `wait4` gives is at least this process's own.
             ended = os.pidfd_open(process.pid)
@@ -89,7 +90,7 @@ class Server:
                 stdout=log,
                 stderr=log,
                 cwd=ROOT,
-                env={**os.environ, "TMPDIR": str(self.folder), **variables},
+                env={**ENVIRONMENT, "TMPDIR": str(self.folder), **variables},
                 process_group=0,
             )
         try:

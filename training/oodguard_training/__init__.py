@@ -8,6 +8,8 @@ import oodguard  # noqa: F401  (switches onnxruntime's telemetry off before anyt
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 # Threads that spin while they wait make torch ten times slower on a machine with other work.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Without huge pages, half of a large training step on a CPU goes on page faults.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 if TYPE_CHECKING:
     from oodguard_training.fitting.job import fit

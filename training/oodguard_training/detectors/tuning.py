@@ -5,7 +5,6 @@ from typing import Self
 
 import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from oodguard_training.detectors.base import Fitted
@@ -34,6 +33,8 @@ class LayerRegression(Fitted):
     def fit(self, scores: Tensor, labels: Tensor) -> Self:
         # The layers' scores differ in scale by orders of magnitude, and one penalty covers all.
         centre, spread = scores.mean(0), scores.std(0).clamp_min(1e-12)
+        from sklearn.linear_model import LogisticRegression  # slow to import, and seldom used
+
         regression = LogisticRegression(max_iter=1000).fit((scores - centre) / spread, labels)
         weights = torch.tensor(regression.coef_[0]).float() / spread
         return self.keep(weights=weights, bias=float(regression.intercept_[0]) - weights @ centre)

@@ -40,8 +40,8 @@ class LinearHead(Fitted):
         inputs /= spread
         penalty, sharpness = _tune(inputs, labels, class_count)
         solution = _regress(inputs, labels, penalty, _zeros(inputs, class_count)) * sharpness
-        weight = solution[:-1].T / spread
-        return self.keep(weight=weight, bias=solution[-1] - weight @ centre)
+        weight = solution[:, :-1] / spread
+        return self.keep(weight=weight, bias=solution[:, -1] - weight @ centre)
 
     def fit_generative(self, summary: Summary) -> Self:
         """Label by the nearest Gaussian instead (Lee et al. 2018), which needs no training."""
@@ -102,7 +102,7 @@ def _regress(inputs: Tensor, labels: Tensor, penalty: float, start: Tensor) -> T
     def objective() -> Tensor:
         optimiser.zero_grad()
         loss = functional.cross_entropy(_logits(inputs, solution), labels)
-        loss = loss + penalty * solution[:-1].square().sum() / (2 * len(labels))
+        loss = loss + penalty * solution[:, :-1].square().sum() / (2 * len(labels))
         loss.backward()
         return loss.detach()
 
@@ -111,9 +111,9 @@ def _regress(inputs: Tensor, labels: Tensor, penalty: float, start: Tensor) -> T
 
 
 def _zeros(inputs: Tensor, class_count: int) -> Tensor:
-    """A solution is the weights [D, K] with the bias as one more row."""
-    return inputs.new_zeros(inputs.shape[1] + 1, class_count)
+    """A solution is the weights [K, D] and a column of biases; [D, K] is thrice as slow."""
+    return inputs.new_zeros(class_count, inputs.shape[1] + 1)
 
 
 def _logits(inputs: Tensor, solution: Tensor) -> Tensor:
-    return inputs @ solution[:-1] + solution[-1]
+    return functional.linear(inputs, solution[:, :-1].contiguous(), solution[:, -1])
