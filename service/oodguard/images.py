@@ -125,6 +125,17 @@ def decode(source: ImageSource, spec: InputSpec) -> Pixels:
         raise ImageError(f"The image is cut short or damaged: {error}.") from error
 
 
+def png_of(pixels: Pixels, spec: InputSpec) -> bytes:
+    """A file that decodes to exactly `pixels`. What the rule would crop away is their mirror."""
+    width, height = int(spec.width / spec.crop), int(spec.height / spec.crop)
+    if box := _kept_box((width, height), spec):
+        left, top, right, bottom = map(round, box)
+        pixels = np.pad(pixels, [(top, height - bottom), (left, width - right), (0, 0)], "reflect")
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
 def is_thumbnail(source: ImageSource) -> bool:
     """Whether these are the bytes of a PNG or JPEG that is sure to decode in no time."""
     if not isinstance(source, bytes) or len(source) > THUMBNAIL_BYTES:

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 import zlib
+from typing import get_args
 
 import numpy as np
 import pillow_heif
@@ -13,7 +14,7 @@ from PIL import Image, ImageOps
 
 from oodguard import images
 from oodguard.errors import ImageError, ImageTooLargeError, UnsupportedImageError
-from oodguard.images import InputSpec, PixelBudget, decode, is_thumbnail
+from oodguard.images import InputSpec, PixelBudget, decode, is_thumbnail, png_of
 from tests.support.pictures import encode, scene
 
 SPEC = InputSpec(height=32, width=48)
@@ -269,6 +270,18 @@ def test_the_second_rule_averages_whole_blocks_before_it_interpolates():
 def test_the_second_rule_enlarges_as_the_first_does():
     small, spec = scene(3, (20, 20)), SPEC.model_copy(update={"decoding": "stretch-mixed-2"})
     assert np.array_equal(decode(small, spec), decode(small, SPEC))
+
+
+@given(
+    st.integers(1, 70),
+    st.integers(1, 70),
+    st.sampled_from(get_args(InputSpec.model_fields["decoding"].annotation)),
+    st.floats(0.3, 1),
+)
+def test_the_png_of_decoded_pixels_decodes_to_them_again(height, width, decoding, crop):
+    spec = InputSpec(height=height, width=width, decoding=decoding, crop=crop)
+    pixels = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
+    assert np.array_equal(decode(png_of(pixels, spec), spec), pixels)
 
 
 def test_a_small_file_is_a_thumbnail_only_if_its_picture_is_small_too():

@@ -1,6 +1,5 @@
 """The HTTP client behind `oodguard recalibrate` and `oodguard swap`."""
 
-import io
 import ipaddress
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -8,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from PIL import Image
 
 from oodguard.errors import ImageError, OodguardError, UnavailableError, UsageError, listing
 from oodguard.folders import find_images
-from oodguard.images import InputSpec, decode
+from oodguard.images import InputSpec, decode, png_of
 from oodguard.machine import usable_cores
 from oodguard.options import DEFAULT_HOST
 from oodguard.server.settings import Settings
@@ -96,9 +94,12 @@ def _shrunk_uploads(folder: Path, spec: InputSpec) -> list[tuple[str, bytes]]:
             pixels = decode(path, spec)
         except ImageError as error:
             return error
-        buffer = io.BytesIO()
-        Image.fromarray(pixels).save(buffer, "PNG", compress_level=1)
-        return buffer.getvalue() if buffer.tell() < path.stat().st_size else path.read_bytes()
+        # A photo's PNG is seldom much under half of its pixels, and takes long to make.
+        if (size := path.stat().st_size) > pixels.nbytes // 2:
+            png = png_of(pixels, spec)
+            if len(png) < size:
+                return png
+        return path.read_bytes()
 
     paths = find_images(folder)
     if not paths:

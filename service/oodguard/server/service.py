@@ -92,7 +92,7 @@ class Service:
                 self.metrics.verdict(verdict)
                 served.traffic.add(result.score, result.predicted, verdict.rejected)
                 if self._collector:
-                    self._collector.offer(guard.bundle.digest, file.name, result, verdict.rejected)
+                    self._collector.offer(guard.bundle, file.name, result, verdict.rejected)
                 outcomes.append(verdict)
         return outcomes
 

@@ -91,7 +91,6 @@ def evaluate(
 
     from oodguard.bundle import Bundle
     from oodguard_training.evaluate import evaluate as run
-    from oodguard_training.evaluation.adversarial import adversarial_table, evaluate_adversarial
     from oodguard_training.evaluation.report import write_evaluation_report
     from oodguard_training.evaluation.tables import print_evaluation, print_table
     from oodguard_training.progress import say
@@ -103,6 +102,8 @@ def evaluate(
     figures: dict[str, Any] = {"effort": asdict(effort)}
     further = []
     if adversarial:
+        from oodguard_training.evaluation.adversarial import adversarial_table, evaluate_adversarial
+
         opened = Bundle.open(bundle)
         guard, spec, classes = restore_guard(opened), opened.manifest.input, opened.manifest.classes
         rows = evaluate_adversarial(guard, spec, classes, id_folder, reference, effort, device)

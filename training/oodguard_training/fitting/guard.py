@@ -1,7 +1,7 @@
 """The guard that `fit` makes: a frozen network, and a judge that reads its features."""
 
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -10,8 +10,9 @@ from oodguard_training.detectors.base import Detector, Features
 from oodguard_training.fitting.head import LinearHead
 from oodguard_training.fitting.offsets import Allowances, ClassLevels
 from oodguard_training.fitting.options import DETECTORS
-from oodguard_training.networks.backbone import rebuild_network
-from oodguard_training.networks.tapped import TappedNetwork
+
+if TYPE_CHECKING:
+    from oodguard_training.networks.tapped import TappedNetwork
 
 
 def detector_class(name: str) -> type[Detector]:
@@ -69,7 +70,7 @@ class Judge(nn.Module):
 
 
 class FeatureGuard(nn.Module):
-    def __init__(self, network: TappedNetwork, judge: Judge) -> None:
+    def __init__(self, network: "TappedNetwork", judge: Judge) -> None:
         super().__init__()
         self.network, self.judge = network, judge
 
@@ -85,4 +86,7 @@ class FeatureGuard(nn.Module):
 
 def build(network: dict[str, Any], judge: dict[str, Any], **_: object) -> FeatureGuard:
     """Make an empty guard for a bundle's weights."""
+    # Not at the top: timm is slow to import, and add-class has no use for it.
+    from oodguard_training.networks.backbone import rebuild_network
+
     return FeatureGuard(rebuild_network(**network), Judge(**judge))

@@ -1,16 +1,15 @@
 """Picks images from the traffic. A request only appends; `write` stores them later."""
 
-import io
 import random
 import time
 from collections import deque
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from oodguard.batcher import Scored
-from oodguard.images import pixel_digest
+from oodguard.bundle import Bundle
+from oodguard.images import InputSpec, pixel_digest, png_of
 from oodguard.server.review.store import EMBEDDING_TYPE, ReviewStore
 from oodguard.server.settings import Settings
 from oodguard.text import printable
@@ -23,6 +22,7 @@ SECONDS_A_DAY = 86_400
 
 class _Picked(NamedTuple):
     bundle_digest: str
+    spec: InputSpec
     name: str
     scored: Scored
     rejected: bool
@@ -36,11 +36,12 @@ class Collector:
         self._sampled: deque[_Picked] = deque(maxlen=MOST_SAMPLED)
         self._rejects: deque[_Picked] = deque(maxlen=MOST_REJECTS)
 
-    def offer(self, bundle_digest: str, name: str, scored: Scored, rejected: bool) -> None:
+    def offer(self, bundle: Bundle, name: str, scored: Scored, rejected: bool) -> None:
+        picked = _Picked(bundle.digest, bundle.manifest.input, name, scored, rejected)
         if random.random() < self._rate:
-            self._sampled.append(_Picked(bundle_digest, name, scored, rejected))
+            self._sampled.append(picked)
         elif rejected:
-            self._rejects.append(_Picked(bundle_digest, name, scored, rejected))
+            self._rejects.append(picked)
 
     def write(self) -> None:
         drawn, rejects = _drain(self._sampled), _drain(self._rejects)
@@ -66,8 +67,7 @@ class Collector:
 
     def _row(self, picked: _Picked) -> dict[str, Any]:
         # The pixels that the model saw: small, of the same score, and free of the photo's metadata.
-        scored, png, now = picked.scored, io.BytesIO(), time.time()
-        Image.fromarray(scored.pixels).save(png, "PNG", compress_level=1)
+        scored, now = picked.scored, time.time()
         embedding = np.nan_to_num(scored.embedding.ravel().astype(np.float64), posinf=0, neginf=0)
         direction = embedding / (np.linalg.norm(embedding) or 1)
         return {
@@ -79,7 +79,7 @@ class Collector:
             "predicted": scored.predicted,
             "rejected": picked.rejected,
             "embedding": direction.astype(EMBEDDING_TYPE).tobytes(),
-            "png": png.getvalue(),
+            "png": png_of(scored.pixels, picked.spec),
         }
 
 
