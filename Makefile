@@ -32,7 +32,7 @@ lint: $(DEVELOPMENT)
 load: $(DEVELOPMENT)  ## A short load test against a server of its own, on loopback
 	$(BIN)/python -m tests.load.run $(ARGS)
 
-bench: $(call installed,train$(comma)bench)  ## ARGS="DATA WORK"; see docs/benchmarks.md
+bench: $(call installed,train$(comma)bench)  ## ARGS="DATA WORK"; see docs/speed.md
 	$(BIN)/python -m benchmarks.speed.serving $(ARGS)
 
 $(BIN)/python:
