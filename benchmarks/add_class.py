@@ -37,8 +37,8 @@ def run(features: Features, photos: PhotoSet, seed: int) -> list[list[float]]:
             features.labelled([own[:NEW_FITTED] for own in new]),
             features.labelled([own[NEW_FITTED:NEW_PHOTOS] for own in new]),
         )
-        features, labels = (torch.cat(pair) for pair in zip(*parts, strict=True))
-        memory = extend(judge, memory, features, labels, len(parts[0][0]))
+        learnt, labels = (torch.cat(pair) for pair in zip(*parts, strict=True))
+        memory = extend(judge, memory, learnt, labels, len(parts[0][0]))
         balance(judge, memory, RATE, None)
         threshold = Calibration.at_rate(judge(held[0])[1], RATE).threshold
 

@@ -87,20 +87,6 @@ def test_a_sentinel_is_joined_into_the_served_graph(request_for, folders):
     assert str(folders) not in (request.output / "manifest.json").read_text()
 
 
-def test_late_epochs_go_on_from_a_finished_run_and_leave_the_early_layers(request_for, tmp_path):
-    options = {"network": "test_resnet", "pretrained": False, "size": 32, "network_size": 32}
-    request = request_for("ntom", **options, epochs=1, checkpoints=tmp_path / "kept")
-    material, weights = read_material(request), []
-    for each in (request, replace(request, late_epochs=1)):
-        guard = train_stage(*plan(each, material), each, material, ALONE)
-        weights.append(guard.network.backbone.state_dict())
-    moved = {
-        name.split(".")[0] for name, old in weights[0].items() if (old != weights[1][name]).any()
-    }
-    assert moved == {"layer3", "layer4"}
-    assert len(list((tmp_path / "kept").iterdir())) == 2
-
-
 @pytest.mark.parametrize(
     ("method", "recipe"), [("atom", "default"), ("sofl", "paper"), ("ccu", "paper")]
 )

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
-from oodguard_training.architectures.guards import build_guard
+from oodguard_training.architectures.guards import SENTINEL_HANDICAP, build_guard
 from oodguard_training.architectures.network import Network
 from oodguard_training.attacks.randomness import Draw
 from oodguard_training.trainer.adversary import Adversary
@@ -177,7 +177,8 @@ def test_a_joined_score_follows_both_networks_and_passes_gradients_to_both(draw)
     guard, images = build_guard(part, part), draw.uniform((200, 3, 16, 16))
     scores = guard.separate(images)[1].detach()
     guard.balance(scores, reject_rate=0.1)
-    assert (scores > guard.centres).sum(dim=0).tolist() == [10, 10]
+    level = guard.centres - guard.scales * torch.tensor([0, SENTINEL_HANDICAP])
+    assert (scores > level).sum(dim=0).tolist() == [10, 10]
     joined = guard(images)[1]
     assert (joined[(scores > guard.centres).any(dim=1)] > 0).all()
     joined.sum().backward()

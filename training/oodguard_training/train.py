@@ -31,7 +31,6 @@ from oodguard_training.trainer.sources import list_outliers, locate
 from oodguard_training.trainer.team import Team, join_team
 
 BALANCING_PHOTOS = 4000
-LATE_SEED_OFFSET = 1000  # So that the late epochs do not repeat the first ones' outliers.
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ def train_stage(stage: Stage, request: Request, material: Material, team: Team) 
     torch.manual_seed(request.seed)
     guard = TrainedGuard(**stage.arguments(classes), pretrained=stage.pretrained)
     feed = Feed(material.training, recipe, team, request.seed)
-    checkpoint, plain_checkpoint, late_checkpoint = _checkpoints(stage, request, material)
+    checkpoint, plain_checkpoint = _checkpoints(stage, request, material)
     if recipe.plain_epochs:
         plain = replace(
             recipe, epochs=recipe.plain_epochs, outliers=0, mining=Mining(), attack=Attack()
@@ -100,10 +99,6 @@ def train_stage(stage: Stage, request: Request, material: Material, team: Team) 
     objective = Sentinel if stage.role == "sentinel" else OBJECTIVES[stage.method]
     learner = Learner(guard.network, objective(classes))
     run_training(learner, feed, checkpoint, f"Training the {stage.role}")
-    if stage.late:
-        guard.network.freeze_early_layers()
-        feed = replace(feed, recipe=stage.late, seed=request.seed + LATE_SEED_OFFSET)
-        run_training(learner, feed, late_checkpoint, "Training the late layers")
     return guard.eval()
 
 
@@ -153,16 +148,12 @@ def _join(guards: list[TrainedGuard], request: Request, material: Material) -> J
     return joined
 
 
-def _checkpoints(stage: Stage, request: Request, material: Material) -> list[Path]:
+def _checkpoints(stage: Stage, request: Request, material: Material) -> tuple[Path, Path]:
     """Named by all that decides the weights, so that a run only ever resumes its own."""
     output = request.output.resolve()
     folder = request.checkpoints or output.with_name(f"{output.name}.checkpoints")
-    first, whole = (
-        _digest([asdict(part), request.seed, material.identity])
-        for part in (replace(stage, late=None), stage)
-    )
-    names = (first, f"{first}-plain", f"{whole}-late")
-    return [folder / f"{stage.role}-{name}.safetensors" for name in names]
+    stem = f"{stage.role}-{_digest([asdict(stage), request.seed, material.identity])}"
+    return folder / f"{stem}.safetensors", folder / f"{stem}-plain.safetensors"
 
 
 def _remove_checkpoints(stages: list[Stage], request: Request, material: Material) -> None:

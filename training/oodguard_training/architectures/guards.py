@@ -9,6 +9,8 @@ from oodguard_training.architectures.network import Network
 from oodguard_training.objectives import OBJECTIVES
 
 MEDIAN_DEPTH = 6.0  # How far below zero a typical inlier's standardised score lies.
+# The sentinel is the quicker to turn away good photos from another source, so it must be surer.
+SENTINEL_HANDICAP = 2.0
 
 
 class TrainedGuard(nn.Module):
@@ -52,10 +54,11 @@ class JoinedGuard(nn.Module):
         return logits, torch.stack([score, self.sentinel(images)[1]], dim=1)
 
     def balance(self, scores: Tensor, reject_rate: float) -> None:
-        """From inliers' `separate` scores, give each network half of the rejections."""
+        """From inliers' `separate` scores, bring both networks to one scale."""
         self.centres = scores.quantile(1 - reject_rate / 2, dim=0)
         spread = self.centres - scores.quantile((1 - reject_rate / 2) / 2, dim=0)
         self.scales = spread.clamp(min=1e-3) / MEDIAN_DEPTH
+        self.centres[1] += SENTINEL_HANDICAP * self.scales[1]
 
 
 def build_guard(classifier: dict[str, Any], sentinel: dict[str, Any] | None = None) -> nn.Module:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Self
 
 import timm
 import torch
@@ -21,7 +20,6 @@ BUILT_IN: dict[str, Callable[[], tuple[nn.Module, int]]] = {
     "wrn-40-2": partial(wide_resnet, 40, 2),
     "wrn-40-4": partial(wide_resnet, 40, 4),
 }
-EARLY_REDUCTION = 8
 CIFAR_MEAN = (125.3 / 255, 123.0 / 255, 113.9 / 255)
 CIFAR_DEVIATION = (63.0 / 255, 62.1 / 255, 66.7 / 255)
 
@@ -35,7 +33,6 @@ class Network(nn.Module):
     def __init__(self, name: str, outputs: int, size: int, *, pretrained: bool = False) -> None:
         super().__init__()
         self.size = size
-        self._frozen: list[nn.Module] = []
         mean: Sequence[float] = CIFAR_MEAN
         deviation: Sequence[float] = CIFAR_DEVIATION
         if name in BUILT_IN:
@@ -57,34 +54,6 @@ class Network(nn.Module):
         features = self.backbone(inputs.contiguous(memory_format=torch.channels_last))
         outputs: Tensor = self.head(features).float()
         return outputs
-
-    def freeze_early_layers(self) -> None:
-        """Stop training the large maps, down to an eighth of the side: they cost over half."""
-        self._frozen = _early_layers(self.backbone)
-        for layer in self._frozen:
-            layer.requires_grad_(False)
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        for layer in self._frozen:
-            layer.eval()
-        return self
-
-
-def _early_layers(backbone: nn.Module) -> list[nn.Module]:
-    """The innermost modules up to the end of that stage; none in a network without one."""
-    stages = getattr(backbone, "feature_info", [])
-    ends = [stage["module"] for stage in stages if stage["reduction"] == EARLY_REDUCTION]
-    if not ends:
-        return []
-    modules = list(backbone.modules())
-    *_, last = backbone.get_submodule(ends[-1]).modules()
-    # timm's norm layers hold their activation, so they are not innermost.
-    return [
-        module
-        for module in modules[: modules.index(last) + 1]
-        if isinstance(module, nn.BatchNorm2d) or not list(module.children())
-    ]
 
 
 def resize(images: Tensor, size: int) -> Tensor:

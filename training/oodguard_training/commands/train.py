@@ -62,10 +62,6 @@ def train(
         Literal["default", "paper"], _option(RECIPE, "Our best, or the published one.")
     ] = "default",
     epochs: Annotated[float | None, _option(RECIPE, "Passes over the photos.")] = None,
-    late_epochs: Annotated[
-        float,
-        _option(RECIPE, "Then this many more, with a timm network's early layers frozen.", min=0),
-    ] = 0,
     batch_size: Annotated[
         int | None, _option(RECIPE, "Photos a step, over all processes; outliers scale.", min=2)
     ] = None,

@@ -13,7 +13,6 @@ from oodguard_training.trainer.recipe import (
     Mining,
     Recipe,
     default_recipe,
-    late_recipe,
     paper_recipe,
     sentinel_recipe,
 )
@@ -42,7 +41,6 @@ class Request:
     size: int | None = None
     network_size: int | None = None
     epochs: float | None = None
-    late_epochs: float = 0
     sentinel_epochs: float | None = None
     batch_size: int | None = None
     learning_rate: float | None = None
@@ -112,8 +110,6 @@ class Stage:
     size: int
     pretrained: bool
     recipe: Recipe
-    late: Recipe | None = None
-    """Follows `recipe`, with the early layers frozen."""
 
     def arguments(self, classes: int) -> dict[str, Any]:
         """What builds this stage's `TrainedGuard`."""
@@ -130,18 +126,18 @@ def plan_stages(request: Request, *, classes: int, photos: int) -> list[Stage]:
     if request.recipe == "default":
         recipe = default_recipe(recipe, photos=photos, pretrained=request.is_pretrained)
     recipe = _overridden(recipe, request)
-    if request.has_sentinel:
-        # Attacks are the sentinel's job: on the large network they cost much and achieve little.
-        recipe = replace(recipe, attack=Attack())
-    late = late_recipe(recipe, request.late_epochs) if request.late_epochs else None
-    network = (request.network_name, request.seen_size, request.is_pretrained)
-    classifier = Stage("classifier", request.method, *network, recipe, late)
+    name, pretrained = request.network_name, request.is_pretrained
+    classifier = Stage("classifier", request.method, name, request.seen_size, pretrained, recipe)
     if not request.has_sentinel:
         return [classifier]
     guarding = replace(sentinel_recipe(photos=photos), mirror=recipe.mirror)
     if request.sentinel_epochs is not None:
         guarding = guarding.with_epochs(request.sentinel_epochs)
-    return [classifier, Stage("sentinel", "atom", SENTINEL_NETWORK, SMALL_SIZE, False, guarding)]
+    return [
+        # Attacks are the sentinel's job: on the large network they cost much and achieve little.
+        replace(classifier, recipe=replace(recipe, attack=Attack())),
+        Stage("sentinel", "atom", SENTINEL_NETWORK, SMALL_SIZE, False, guarding),
+    ]
 
 
 def _overridden(recipe: Recipe, request: Request) -> Recipe:

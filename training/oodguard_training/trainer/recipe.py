@@ -131,13 +131,6 @@ def default_recipe(paper: Recipe, *, photos: int, pretrained: bool = False) -> R
     )
 
 
-def late_recipe(first: Recipe, epochs: float) -> Recipe:
-    """To go on from `first`. By then it is the outliers that are short, so they get half."""
-    half = (first.inliers + first.outliers) // 2
-    evened = replace(first, inliers=half, outliers=half) if first.outliers else first
-    return replace(evened, epochs=epochs, plain_epochs=0, preparation_images=0)
-
-
 def sentinel_recipe(*, photos: int) -> Recipe:
     """ATOM for a small network whose only job is to go on rejecting outliers under attack."""
     recipe = default_recipe(Recipe(), photos=photos)
