@@ -18,7 +18,7 @@ class OnnxModel:
         manifest = json.loads((bundle / "manifest.json").read_text())
         spec, self.draft = manifest["input"], draft
         self.size = (spec["width"], spec["height"])
-        self.filter = Image.Resampling["BILINEAR" if "bilinear" in spec["decoding"] else "BICUBIC"]
+        self.filter = Image.Resampling["BICUBIC" if "bicubic" in spec["decoding"] else "BILINEAR"]
         self.classes, self.threshold = manifest["classes"], manifest["calibration"]["threshold"]
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
