@@ -29,11 +29,10 @@ class Cores:
     def __init__(self, threads: int) -> None:
         allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
         self._free = deque(allowed if len(allowed) == threads else ())
-        self._lends = bool(self._free)
 
     @contextmanager
     def keep_one(self) -> Iterator[None]:
-        if not self._lends:
+        if not self._free:
             yield
             return
         before, core = os.sched_getaffinity(0), self._free.pop()

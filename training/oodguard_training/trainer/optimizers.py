@@ -49,9 +49,9 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 
 
 def build_optimizers(network: nn.Module, objective: nn.Module, recipe: Recipe) -> list[Optimizer]:
-    """Optimisers that between them hold every trainable parameter once."""
+    """Optimisers that between them hold every parameter once."""
     rate, decay = recipe.learning_rate, recipe.weight_decay
-    weights = [weight for weight in network.parameters() if weight.requires_grad]
+    weights = list(network.parameters())
     optimizers: list[Optimizer]
     if recipe.optimizer == "sgd":
         optimizers = [SGD(weights, rate, MOMENTUM, weight_decay=decay, nesterov=True)]
