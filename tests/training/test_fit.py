@@ -37,7 +37,7 @@ def fitted(tmp_path_factory):
         root / "photos", {"train/a": 40, "train/b": 40, f"train/{MARKUP}": 40, "test/a": 10}
     )
     (data / "train" / "a" / "torn.jpg").write_bytes(b"")
-    return fit(None, data, root / "models" / "shop", **TINY)
+    return fit(None, data, root / "models" / "shop", interpolation="bicubic", **TINY)
 
 
 def test_gamma_comes_from_held_out_photos_through_the_served_graph(fitted):
@@ -54,7 +54,7 @@ def test_gamma_comes_from_held_out_photos_through_the_served_graph(fitted):
 
 def test_it_classifies_its_own_kind_and_rejects_noise(fitted):
     guard = Guard.load(fitted.bundle.path)
-    assert fitted.accuracy >= 0.9
+    assert fitted.accuracy == 1
     assert guard.predict(scene(999, tint=(190, 70, 70))).label == MARKUP
     assert guard.predict(speckle(0)).rejected
 
