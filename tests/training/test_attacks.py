@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -23,8 +25,8 @@ def linear(weights):
     return lambda images: (images * weights).sum(dim=(1, 2, 3))
 
 
-def victim_of(loss):
-    return Victim(loss, loss, torch.device("cpu"), batch_size=3)
+def victim_of(loss, side=128):
+    return Victim(loss, loss, torch.device("cpu"), batch_size=3, side=side)
 
 
 def attacked(clean, victim, attacks):
@@ -113,12 +115,29 @@ def test_strong_sees_through_a_guard_that_only_detects_the_look_of_noise():
     assert found.scores.tolist() == pytest.approx([-8] * 4, abs=1e-3)
 
 
+def test_strong_sees_through_a_guard_whose_gradients_are_drowned_by_fine_detail():
+    clean = pixels(4, 30, 220)
+
+    def score(images):
+        detail = images[..., ::2] - images[..., 1::2]
+        ripple = torch.sin(1e5 * (detail * 255).round().detach() + 1e4 * (detail - detail.detach()))
+        return 255 * images.mean(dim=(1, 2, 3)) + ripple.mean(dim=(1, 2, 3))
+
+    def gain(side):
+        victim = victim_of(score, side)
+        attacks = [attack for attack in strong(victim, 8) if attack.name != "square"]
+        return score(clean / 255) - attacked(clean, victim, attacks).scores
+
+    assert gain(side=32).max() < 4
+    assert gain(side=64).tolist() == pytest.approx([8] * 4, abs=1e-3)
+
+
 def test_only_whole_levels_scored_by_the_served_graph_count():
     clean, brightness = pixels(4, 30, 220), linear(torch.ones(SHAPE))
     too_faint = Attack("too faint", lambda images, _: images - 0.4 / 255)
     assert attacked(clean, victim_of(brightness), [too_faint]).found_by == ["clean"] * 4
 
-    misleading = Victim(brightness, lambda images: -brightness(images), torch.device("cpu"), 4)
+    misleading = replace(victim_of(brightness), differentiable=lambda images: -brightness(images))
     case = attacked(clean, misleading, [suites.paper_attack(misleading.differentiable, seeded())])
     assert torch.equal(case.pixels, clean)
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from oodguard_training.attacks.apgd import apgd
 from oodguard_training.attacks.corruptions import CORRUPTIONS, SEVERITIES, corrupt
@@ -13,6 +14,7 @@ from oodguard_training.attacks.worst_case import Attack, Victim
 
 PAPER_RADIUS, PAPER_STEPS = 8, 40
 QUICK_STEPS = 8
+COARSE_SIDE = 32
 
 
 def every_corruption(generator: torch.Generator) -> list[Attack]:
@@ -61,6 +63,23 @@ def gradient_attacks(
     return [*attacks, Attack("apgd", onward), *[Attack("apgd_restart", restart)] * restarts]
 
 
+def coarse_attack(loss: Loss, levels: int, steps: int, block: int) -> Attack:
+    """Small steps that move whole blocks of pixels, and so leave the finest detail as it was.
+
+    A guard that watches that detail has gradients too erratic for the other members to follow.
+    """
+
+    def with_block_gradients(images: Tensor) -> Tensor:
+        means = functional.avg_pool2d(images, block, ceil_mode=True)
+        spread = functional.interpolate(means, scale_factor=block)
+        blocks = spread[:, :, : images.shape[2], : images.shape[3]]
+        return loss(images.detach() + (blocks - blocks.detach()))
+
+    radius = levels / LEVELS
+    run = partial(pgd, with_block_gradients, radius=radius, step=2 * radius / steps, steps=steps)
+    return Attack("coarse", lambda clean, _: run(clean, start="clean"))
+
+
 def strong(
     victim: Victim,
     levels: int,
@@ -75,6 +94,8 @@ def strong(
     attacks = []
     if victim.differentiable is not None:
         attacks += gradient_attacks(victim.differentiable, levels, steps, restarts, generator)
+        if (block := victim.side // COARSE_SIDE) > 1:
+            attacks.append(coarse_attack(victim.differentiable, levels, -(-steps // 2), block))
         if levels >= PAPER_RADIUS:
             attacks.append(paper_attack(victim.differentiable, generator))
     run = partial(square, victim.served, radius=levels / LEVELS, queries=queries, goal=goal)

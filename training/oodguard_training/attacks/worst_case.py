@@ -20,6 +20,7 @@ class Victim:
     differentiable: Loss | None
     device: torch.device
     batch_size: int
+    side: int  # The shorter one, of the served input.
 
     def negated(self) -> "Victim":
         """The victim of an attacker who wants images rejected."""

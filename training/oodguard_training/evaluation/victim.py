@@ -1,5 +1,7 @@
 """A loaded bundle as the victim of attacks, and checks that attacks on it can be believed."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -36,10 +38,11 @@ def build_victim(
         return torch.from_numpy(scores).double().to(images.device)
 
     fitting = max(SMALLEST_BATCH, PIXELS_PER_BATCH[device.type] // (spec.height * spec.width))
+    victim = Victim(served, None, device, batch_size or fitting, min(spec.height, spec.width))
     if not (gradients and guard.bundle.has(WEIGHTS)):
-        return Victim(served, None, device, batch_size or fitting)
+        return victim
     twin = restore_guard(guard.bundle).to(device)
-    return Victim(served, lambda images: twin(images)[1], device, batch_size or fitting)
+    return replace(victim, differentiable=lambda images: twin(images)[1])
 
 
 def doubts_about(victim: Victim, guard: Guard, inside: ScoredSet) -> list[str]:
