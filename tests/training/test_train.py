@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import fields, replace
@@ -217,7 +218,46 @@ def test_listed_outlier_folders_are_left_out(tmp_path):
     kept = paint(tmp_path / "pool/blue/images", "blue", 2, seed=0)
     paint(tmp_path / "pool/red/images", "red", 2, seed=0)
     (tmp_path / "skip.txt").write_text("# overlap\nred  # one of ours\npool\n")
-    assert sources.list_outliers([tmp_path / "pool"], tmp_path / "skip.txt", tmp_path) == kept
+    pool = sources.read_pool([tmp_path / "pool"], tmp_path / "skip.txt", None, tmp_path)
+    assert pool.outliers == kept
+
+
+@pytest.mark.parametrize("text", ["red/ruby  # ours\n", "\ufeff red / ruby \r\n\r\n"])
+def test_adopted_photos_are_trained_on_but_never_calibrate(text, request_for, folders, tmp_path):
+    paint(tmp_path / "pool/blue", "blue", 5, seed=20)
+    adopted = paint(tmp_path / "pool/ruby/images", "red", 30, seed=21)
+    for own in folders.glob("photos/red/*"):
+        shutil.copy(own, tmp_path / "pool/ruby" / own.name)
+    (tmp_path / "adopt.txt").write_bytes(text.encode())
+    request = request_for(outliers=(tmp_path / "pool",), adopt_outliers=tmp_path / "adopt.txt")
+    material, plain = read_material(request), read_material(request_for()).dataset
+    dataset = material.dataset
+    assert len(material.training.outliers) == 5
+    assert [p.path for p in dataset.calibration] == [p.path for p in plain.calibration]
+    # Copies of the user's own photos stay out, or calibration photos would be trained on.
+    gained = [photo for photo in dataset.train if photo.path.is_relative_to(tmp_path)]
+    assert sorted(photo.path for photo in gained) == adopted
+    assert {dataset.classes[photo.label] for photo in gained} == {"red"}
+    assert {photo.digest for photo in gained} <= dataset.fitted
+    assert len(material.training.pixels) == len(plain.train) + 30
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("ruby", "must be class/folder, and 'ruby' is not"),
+        ("red/rubby", "no outliers are in: rubby"),
+        ("pink/ruby", "classes that .* lacks: pink"),
+        ("red/ruby\ngreen/ruby", "'ruby' to two classes"),
+        ("red/ruby\nred/blue", "no outlier images"),
+    ],
+)
+def test_a_wrong_adoption_is_refused_with_the_cause(text, cause, request_for, tmp_path):
+    for seed, name in enumerate(["blue", "ruby"]):
+        paint(tmp_path / "pool" / name, "blue", 2, seed)
+    (tmp_path / "adopt.txt").write_text(text)
+    with pytest.raises(UsageError, match=cause):
+        train(request_for(outliers=(tmp_path / "pool",), adopt_outliers=tmp_path / "adopt.txt"))
 
 
 def test_a_named_set_is_unpacked_once_and_gives_only_training_outliers(tmp_path, monkeypatch):
@@ -233,4 +273,4 @@ def test_a_named_set_is_unpacked_once_and_gives_only_training_outliers(tmp_path,
     files = {path.relative_to(folder).as_posix() for path in folder.rglob("*.png")}
     assert files == {"train/cat/0.png", "train/dog/1.png", "test/cat/0.png"}
     monkeypatch.delattr("torchvision.datasets.CIFAR10")
-    assert len(sources.list_outliers([Path("cifar10")], None, tmp_path / "cache")) == 2
+    assert len(sources.read_pool([Path("cifar10")], None, None, tmp_path / "cache").outliers) == 2

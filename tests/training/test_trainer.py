@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,7 +25,13 @@ from oodguard_training.trainer.augmentation import (
 )
 from oodguard_training.trainer.feed import Feed, TrainingSet, stream
 from oodguard_training.trainer.mining import informative_slice, mine
-from oodguard_training.trainer.optimizers import orthogonalise, rate_factor
+from oodguard_training.trainer.optimizers import (
+    build_optimizers,
+    orthogonalise,
+    rate_factor,
+    set_rates,
+)
+from oodguard_training.trainer.plan import Request, plan_stages
 from oodguard_training.trainer.recipe import VARIED_ATTACK, Attack, Mining, Recipe, paper_recipe
 from oodguard_training.trainer.redrawing import REDRAWINGS
 from oodguard_training.trainer.team import Team
@@ -75,6 +82,15 @@ def test_processes_split_a_batch_between_them(draw):
     assert labels(Team(CPU, 0, 2)) + labels(Team(CPU, 1, 2)) == labels(Team(CPU))
 
 
+@pytest.mark.parametrize(("stored", "fed"), [(16, 16), (64, 32), (100, 32)])
+def test_photos_are_shrunk_to_the_recipes_side_and_never_enlarged(stored, fed, draw):
+    pixels = np.full((8, stored, stored, 3), 200, np.uint8)
+    feed = Feed(TrainingSet(pixels, np.arange(8), pixels), Recipe(inliers=4, side=32), Team(CPU), 0)
+    for images in (255 * feed.inliers(0, draw)[0], *feed.outliers(0, 4, draw)):
+        assert images.shape == (4, 3, fed, fed)
+        assert images[:, :, fed // 2, fed // 2].float().round().unique().tolist() == [200]
+
+
 def test_a_fixed_pool_never_grows(draw):
     pool = np.arange(50, dtype=np.uint8).repeat(16 * 16 * 3).reshape(50, 16, 16, 3)
     feed = Feed(TrainingSet(pool, np.arange(50), pool), Recipe(outlier_pool=5), Team(CPU), 0)
@@ -108,7 +124,7 @@ def test_the_papers_crop_is_a_window_of_the_padded_image(draw):
     assert {crop.numpy().tobytes() for crop in crops} == windows
 
 
-@pytest.mark.parametrize("side", [16, 32, 50])
+@pytest.mark.parametrize("side", [16, 32, 50, 75])
 def test_augmented_images_stay_valid_and_vary_in_sharpness(side, draw):
     images, recipe = draw.uniform((1, 3, side, side)).repeat(64, 1, 1, 1), Recipe()
     varied = replace(recipe, augmentation="varied")
@@ -120,6 +136,14 @@ def test_augmented_images_stay_valid_and_vary_in_sharpness(side, draw):
         sharpness = brightness(result.diff().abs()) / images.diff().abs().mean()
         assert sharpness.min() < 0.6
         assert sharpness.max() > 1.1
+
+
+def test_without_mirroring_a_photo_is_never_seen_backwards(draw):
+    ramps = torch.linspace(0.2, 0.7, 64).expand(64, 3, 64, 64)
+    images = augment(ramps, Recipe(augmentation="varied", mirror=False), draw)
+    # The rim may be a reflection. Within it, brightness must still rise from left to right.
+    columns = images.mean(dim=(1, 2))[:, 16:48]
+    assert (columns.cummax(dim=1).values - columns).max() < 0.02
 
 
 def test_inliers_get_the_traces_that_a_jpeg_thumbnail_leaves(draw):
@@ -169,6 +193,20 @@ def test_networks_have_their_published_size(name, millions):
 @pytest.mark.parametrize("name", ["mobilenetv3_small_050", "test_vit"])
 def test_timm_models_take_any_size(name):
     assert Network(name, 4, 48)(torch.rand(2, 3, 100, 100)).shape == (2, 4)
+
+
+def test_the_default_transformer_learns_slowest_in_its_first_layers():
+    request = Request("atom", Path("photos"), Path("bundle"), (Path("pool"),))
+    stage = plan_stages(request, classes=3, photos=1000)[0]
+    network = Network(stage.network, 4, stage.size)
+    optimizers = build_optimizers(network, torch.nn.Identity(), stage.recipe)
+    set_rates(optimizers, 0.5)
+    rate_of = {id(w): group["lr"] for group in optimizers[0].param_groups for w in group["params"]}
+    rates = {name: rate_of[id(weight)] for name, weight in network.named_parameters()}
+    blocks = np.array([rates[f"backbone.blocks.{depth}.mlp.fc1.weight"] for depth in range(12)])
+    np.testing.assert_allclose(blocks[:-1] / blocks[1:], 0.85)
+    assert rates["backbone.patch_embed.proj.weight"] < blocks[0]
+    assert blocks[-1] <= 0.5 * stage.recipe.learning_rate < rates["head.weight"]
 
 
 def test_a_joined_score_follows_both_networks_and_passes_gradients_to_both(draw):

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -92,12 +93,13 @@ def read_dataset(
     seed: int = 0,
     calibration: Path | None = None,
     train_is_seen: bool = False,
+    adopted: Sequence[Entry] = (),
 ) -> Dataset:
     """Read `root`, keep one of each photo, and set calibration photos aside.
 
     They come from the `val` split, topped up from the training photos. A `calibration` folder
     takes the place of both. With `train_is_seen`, a network has been trained on the training
-    photos already, so they never calibrate.
+    photos already, so they never calibrate. Nor do `adopted` photos, which are from elsewhere.
     """
     fewest_calibration = images_needed(reject_rate, confidence)
     entries, strays = read_layout(root)
@@ -110,8 +112,13 @@ def read_dataset(
             "`val` split beside `train`, or pass --calibration DIR."
         )
     entries.sort(key=lambda entry: SPLIT_ORDER.index(entry.split))
-    found = read_photos(entries, strays, spec)
-    train, val = found.train, found.calibration
+    own_classes = {entry.class_name for entry in entries}
+    if unknown := sorted({entry.class_name for entry in adopted} - own_classes):
+        raise UsageError(f"Photos are adopted into classes that {root} lacks: {listing(unknown)}.")
+    found = read_photos([*entries, *adopted], strays, spec)
+    elsewhere = {entry.path for entry in adopted}
+    train = [photo for photo in found.train if photo.path not in elsewhere]
+    val = found.calibration
 
     may_top_up = calibration is None and not train_is_seen
     if not may_top_up and len(val) < fewest_calibration:
@@ -133,6 +140,7 @@ def read_dataset(
     spare = len(train) - fewest_train if may_top_up else 0
     train, topping = hold_out(train, min(wanted - len(val), spare), seed)
     val = hold_out(val, max(wanted, MOST_CALIBRATION_PHOTOS), seed, spare_last=False)[1]
+    train += [photo for photo in found.train if photo.path in elsewhere]
     return replace(found, train=train, calibration=val + topping)
 
 

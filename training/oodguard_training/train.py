@@ -27,7 +27,7 @@ from oodguard_training.trainer.feed import Feed, TrainingSet, sample
 from oodguard_training.trainer.loop import SCORING_BATCH, Learner, run_training
 from oodguard_training.trainer.plan import Request, Stage, plan_stages
 from oodguard_training.trainer.recipe import Attack, Mining
-from oodguard_training.trainer.sources import list_outliers, locate
+from oodguard_training.trainer.sources import locate, read_pool
 from oodguard_training.trainer.team import Team, join_team
 
 BALANCING_PHOTOS = 4000
@@ -62,19 +62,21 @@ def read_material(request: Request) -> Material:
     """Split the photos, and decode both them and the outliers into the cache."""
     cache = request.cache or default_cache()
     spec = InputSpec(height=request.input_size, width=request.input_size)
-    outlier_paths = list_outliers(request.outliers, request.skip_outliers, cache)
+    pool = read_pool(request.outliers, request.skip_outliers, request.adopt_outliers, cache)
     root = locate(request.data, cache)
     for source in request.outliers:
         if root.resolve().is_relative_to(source.resolve()):
             raise UsageError(f"The outliers in {source} include the training photos in {root}.")
-    dataset = read_dataset(root, spec, reject_rate=request.reject_rate, seed=request.seed)
+    dataset = read_dataset(
+        root, spec, reject_rate=request.reject_rate, seed=request.seed, adopted=pool.adopted
+    )
     pixels = cached_pixels([photo.path for photo in dataset.train], spec, cache, "photos")
     if len(pixels) != len(dataset.train):
         raise UsageError(f"Photos in {root} changed while they were being read; run it again.")
     labels = np.array([photo.label for photo in dataset.train], np.int64)
-    outliers = cached_pixels(outlier_paths, spec, cache, "outliers") if outlier_paths else None
+    outliers = cached_pixels(pool.outliers, spec, cache, "outliers") if pool.outliers else None
     photos = [(photo.digest, photo.label) for photo in dataset.train]
-    identity = _digest([photos, cache_key(outlier_paths, spec)])
+    identity = _digest([photos, cache_key(pool.outliers, spec)])
     return Material(dataset, spec, TrainingSet(pixels, labels, outliers), identity)
 
 

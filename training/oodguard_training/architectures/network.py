@@ -75,13 +75,18 @@ def require_known(name: str) -> None:
         )
 
 
+def is_transformer(name: str) -> bool:
+    """Going by timm, which marks them as built for one input size."""
+    config = None if name in BUILT_IN else timm.get_pretrained_cfg(name)
+    return bool(config and config.fixed_input_size)
+
+
 def _timm_backbone(name: str, size: int, *, pretrained: bool) -> tuple[nn.Module, int]:
     require_known(name)
     create = partial(timm.create_model, name, pretrained=pretrained, num_classes=0)
     try:
-        config = timm.get_pretrained_cfg(name)
         # Transformers must be told their input size; convolutional models refuse to be.
-        backbone = create(img_size=size) if config and config.fixed_input_size else create()
+        backbone = create(img_size=size) if is_transformer(name) else create()
         with torch.no_grad():
             features = backbone.eval()(torch.zeros(1, 3, size, size)).shape[1]
     except (OSError, RuntimeError, AssertionError) as error:

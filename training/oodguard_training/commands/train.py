@@ -30,6 +30,10 @@ def train(
     skip_outliers: Annotated[
         Path | None, _option(DATA, "A text file of outlier subfolders to leave out, one a line.")
     ] = None,
+    adopt_outliers: Annotated[
+        Path | None,
+        _option(DATA, "A text file of outlier subfolders to train on as yours: class/subfolder."),
+    ] = None,
     size: Annotated[
         int | None,
         _option(DATA, "The served input's side; by default 128, or 32 for CIFAR networks.", min=1),
@@ -39,7 +43,7 @@ def train(
         _option(
             NETWORK,
             "tiny, small, densenet-bc-100, wrn-40-2, wrn-40-4 or a timm model. By default "
-            "MobileNetV3, whose weights are downloaded; the paper's network in its recipe.",
+            "ViT-Tiny, whose weights are downloaded; the paper's network in its recipe.",
         ),
     ] = None,
     pretrained: Annotated[

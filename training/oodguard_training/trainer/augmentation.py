@@ -20,12 +20,17 @@ from oodguard_training.trainer.redrawing import REDRAWINGS, tile, two_tone
 SHIFT = 1 / 8  # Of the side: four pixels of 32.
 LOG_ZOOM = 0.22
 JPEG_QUALITIES = (50, 85)
+COARSEST = 32  # With fewer pixels than this, a photo may no longer show its class.
 
 
 def augment(images: Tensor, recipe: Recipe, draw: Draw) -> Tensor:
     """What both inliers and outliers go through."""
     if recipe.augmentation == "varied":
         images = _sometimes(0.6, lambda chosen: compress_enlarged(chosen, draw), images, draw)
+        if images.shape[-1] >= 2 * COARSEST:
+            images = _sometimes(0.55, _coarsen, images, draw)
+            step_back = partial(_step_back, draw=draw, mirror=recipe.mirror)
+            images = _sometimes(0.25, step_back, images, draw)
     if recipe.mirror:
         images = _sometimes(0.5, lambda chosen: chosen.flip(3), images, draw)
     if recipe.augmentation == "crop":
@@ -48,7 +53,8 @@ def augment_outliers(images: Tensor, recipe: Recipe, draw: Draw) -> Tensor:
     images = _sometimes(0.06, lambda chosen: _two_tone(chosen, draw), images, draw)
     images = _sometimes(0.1, lambda chosen: chosen.transpose(2, 3), images, draw)
     images = augment(images, recipe, draw)
-    return _sometimes(0.3, lambda chosen: random_corruptions(chosen, draw.generator), images, draw)
+    corrupt = partial(random_corruptions, generator=draw.generator)
+    return _sometimes(recipe.corrupted, corrupt, images, draw)
 
 
 def smooth_noise(photos: Tensor, draw: Draw) -> Tensor:
@@ -87,6 +93,23 @@ def _resample(images: Tensor, draw: Draw) -> Tensor:
     affine = functional.pad(torch.diag_embed(zooms), (0, 1))
     grid = functional.affine_grid(affine, list(images.shape), align_corners=False)
     return functional.grid_sample(images, grid, "bicubic", "reflection", align_corners=False)
+
+
+def _coarsen(images: Tensor) -> Tensor:
+    """As if enlarged from a thumbnail of half the size."""
+    scale = partial(functional.interpolate, mode="bicubic", antialias=True)
+    coarse: Tensor = scale(scale(images, scale_factor=0.5), size=images.shape[2:])
+    return coarse
+
+
+def _step_back(images: Tensor, draw: Draw, *, mirror: bool) -> Tensor:
+    """Smaller and off centre, as in a photo that nobody cropped. It makes even thumbnails sharp."""
+    distance = draw.uniform((len(images), 1, 1), 1.25, 2)
+    offsets = draw.uniform((len(images), 2, 1), -1, 1) * (distance - 1)
+    affine = torch.cat([distance * torch.eye(2, device=images.device), offsets], dim=2)
+    grid = functional.affine_grid(affine, list(images.shape), align_corners=False)
+    padding = "reflection" if mirror else "border"
+    return functional.grid_sample(images, grid, "bilinear", padding, align_corners=False)
 
 
 def _refocus(images: Tensor, draw: Draw) -> Tensor:

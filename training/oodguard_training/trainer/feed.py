@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from oodguard.images import Pixels
+from oodguard_training.architectures.network import resize
 from oodguard_training.attacks.randomness import Draw
 from oodguard_training.trainer.augmentation import augment, augment_outliers, smooth_noise
 from oodguard_training.trainer.recipe import Recipe
@@ -66,7 +67,7 @@ class Feed:
         count = self.team.share(self.recipe.inliers)
         first = (step * self.team.size + self.team.rank) * count
         rows = stream(len(self.data.pixels), self.seed, first, count)
-        images = take(self.data.pixels, rows).to(self.team.device) / 255
+        images = self._load(self.data.pixels, rows)
         labels = torch.from_numpy(self.data.labels[rows]).to(self.team.device)
         # Whole levels, like the outliers: rounding must not be what tells the two apart.
         return _to_levels(augment(images, self.recipe, draw)) / 255, labels
@@ -80,13 +81,17 @@ class Feed:
         else:
             fixed = _shuffled(len(pool), self.seed, 0)[: self.recipe.outlier_pool]
             rows = fixed[stream(len(fixed), self.seed + 1, first, count)]
-        chunk = max(1, CHUNK_PIXELS // pool.shape[1] ** 2)
+        chunk = max(1, CHUNK_PIXELS // (self.recipe.side or pool.shape[1]) ** 2)
         for start in range(0, count, chunk):
-            images = take(pool, rows[start : start + chunk]).to(self.team.device) / 255
+            images = self._load(pool, rows[start : start + chunk])
             if self.data.outliers is None:
                 yield _to_levels(smooth_noise(images, draw)).cpu()
             else:
                 yield _to_levels(augment_outliers(images, self.recipe, draw)).cpu()
+
+    def _load(self, pixels: Pixels, rows: Indices) -> Tensor:
+        images, side = take(pixels, rows).to(self.team.device) / 255, self.recipe.side
+        return resize(images, side) if side and side < images.shape[-1] else images
 
 
 def _to_levels(images: Tensor) -> Tensor:

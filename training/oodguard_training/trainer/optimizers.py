@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from timm.optim import param_groups_layer_decay
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
@@ -13,6 +14,7 @@ MOMENTUM = 0.9
 DROPS = (0.5, 0.75, 0.9)  # Epochs 50, 75 and 90 of 100.
 WARM_UP = 0.03
 OBJECTIVE_RATE = 1e-5  # For CCU's mixtures.
+HEAD_SPEED = 7
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
 
@@ -56,7 +58,8 @@ def build_optimizers(network: nn.Module, objective: nn.Module, recipe: Recipe) -
     if recipe.optimizer == "sgd":
         optimizers = [SGD(weights, rate, MOMENTUM, weight_decay=decay, nesterov=True)]
     elif recipe.optimizer == "adamw":
-        optimizers = [AdamW(weights, rate, weight_decay=decay, fused=True)]
+        groups = _by_depth(network, recipe.layer_decay, decay) if recipe.layer_decay else weights
+        optimizers = [AdamW(groups, rate, weight_decay=decay, fused=True)]
     else:
         filters = [weight for weight in weights if weight.ndim == 4]
         others = [weight for weight in weights if weight.ndim != 4]
@@ -66,6 +69,13 @@ def build_optimizers(network: nn.Module, objective: nn.Module, recipe: Recipe) -
     if own := list(objective.parameters()):
         optimizers.append(SGD(own, OBJECTIVE_RATE, MOMENTUM, nesterov=True))
     return optimizers
+
+
+def _by_depth(network: nn.Module, layer_decay: float, weight_decay: float) -> list[dict[str, Any]]:
+    """Groups that learn the faster the later they come, and the new head fastest of all."""
+    backbone, head = network.get_submodule("backbone"), network.get_submodule("head")
+    groups = param_groups_layer_decay(backbone, weight_decay, layer_decay=layer_decay)
+    return [*groups, {"params": list(head.parameters()), "lr_scale": HEAD_SPEED}]
 
 
 def rate_factor(recipe: Recipe, step: int, steps: int) -> float:
@@ -78,4 +88,4 @@ def rate_factor(recipe: Recipe, step: int, steps: int) -> float:
 def set_rates(optimizers: Iterable[Optimizer], factor: float) -> None:
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            group["lr"] = optimizer.defaults["lr"] * factor
+            group["lr"] = optimizer.defaults["lr"] * group.get("lr_scale", 1) * factor

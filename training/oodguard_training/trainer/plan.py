@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from oodguard.errors import UsageError
 from oodguard.options import DEFAULT_REJECT_RATE, Device
-from oodguard_training.architectures.network import BUILT_IN, require_known
+from oodguard_training.architectures.network import BUILT_IN, is_transformer, require_known
 from oodguard_training.objectives import OBJECTIVES
 from oodguard_training.trainer.recipe import (
     Attack,
@@ -18,12 +18,13 @@ from oodguard_training.trainer.recipe import (
 )
 from oodguard_training.trainer.sources import is_named
 
-DEFAULT_NETWORK = "mobilenetv3_large_100.ra_in1k"
+DEFAULT_NETWORK = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+SCRATCH_NETWORK = "mobilenetv3_large_100"  # A transformer needs its pretraining.
 PAPER_NETWORKS = {"rotation": "wrn-40-2"}
 SENTINEL_NETWORK = "small"
 SMALL_SIZE = 32
 PHOTO_SIZE = 128
-PRETRAINED_SIZE = 96  # ImageNet backbones shrink their input 32 times, and need at least this.
+PRETRAINED_SIZE = 112  # ImageNet backbones shrink their input 16 or 32 times, and need this much.
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Request:
     output: Path
     outliers: tuple[Path, ...] = ()
     skip_outliers: Path | None = None
+    adopt_outliers: Path | None = None
     recipe: Literal["default", "paper"] = "default"
     network: str | None = None
     pretrained: bool | None = None
@@ -75,7 +77,8 @@ class Request:
     @property
     def network_name(self) -> str:
         paper = PAPER_NETWORKS.get(self.method, "densenet-bc-100")
-        return self.network or (paper if self.recipe == "paper" else DEFAULT_NETWORK)
+        ours = SCRATCH_NETWORK if self.pretrained is False else DEFAULT_NETWORK
+        return self.network or (paper if self.recipe == "paper" else ours)
 
     @property
     def is_pretrained(self) -> bool:
@@ -123,14 +126,17 @@ def plan_stages(request: Request, *, classes: int, photos: int) -> list[Stage]:
         raise UsageError(f"Training needs at least two classes, and {request.data} has one.")
     digits = is_named(request.data) and request.data.name == "svhn"
     recipe = paper_recipe(request.method, classes=classes, photos=photos, digits=digits)
-    if request.recipe == "default":
-        recipe = default_recipe(recipe, photos=photos, pretrained=request.is_pretrained)
-    recipe = _overridden(recipe, request)
     name, pretrained = request.network_name, request.is_pretrained
+    if request.recipe == "default":
+        transformer = is_transformer(name)
+        recipe = default_recipe(
+            recipe, photos=photos, pretrained=pretrained, transformer=transformer
+        )
+    recipe = _overridden(recipe, request)
     classifier = Stage("classifier", request.method, name, request.seen_size, pretrained, recipe)
     if not request.has_sentinel:
         return [classifier]
-    guarding = replace(sentinel_recipe(photos=photos), mirror=recipe.mirror)
+    guarding = replace(sentinel_recipe(photos=photos, side=SMALL_SIZE), mirror=recipe.mirror)
     if request.sentinel_epochs is not None:
         guarding = guarding.with_epochs(request.sentinel_epochs)
     return [

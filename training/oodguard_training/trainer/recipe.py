@@ -43,10 +43,13 @@ class Recipe:
     outlier_pool: int | None = None  # Use a fixed sample of this many.
     optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
     learning_rate: float = 0.1
+    layer_decay: float | None = None  # AdamW's rate in each layer, as a share of the next one's.
     weight_decay: float = 1e-4
     schedule: Literal["steps", "linear"] = "steps"
     augmentation: Literal["crop", "varied"] = "crop"
     redrawn: float = 0.0  # About this share of the outliers become patterns and drawings.
+    corrupted: float = 0.3  # The share of the outliers, under the varied augmentation.
+    side: int | None = None  # Larger photos are shrunk to this before anything else.
     mirror: bool = True
     round_steps: int | None = None  # Between two minings; None is an epoch.
     preparation_images: int = 0  # Shown to the objective before training.
@@ -102,7 +105,9 @@ def paper_recipe(method: str, *, classes: int, photos: int, digits: bool = False
     return replace(recipe.with_epochs(recipe.epochs / 5), mirror=False) if digits else recipe
 
 
-def default_recipe(paper: Recipe, *, photos: int, pretrained: bool = False) -> Recipe:
+def default_recipe(
+    paper: Recipe, *, photos: int, pretrained: bool = False, transformer: bool = False
+) -> Recipe:
     """A method's published loss, with an optimiser, augmentation and attack of our choosing."""
     recipe = replace(
         paper,
@@ -127,15 +132,19 @@ def default_recipe(paper: Recipe, *, photos: int, pretrained: bool = False) -> R
         inliers=40,
         outliers=math.ceil(recipe.outliers * 24 / 64),
         optimizer="adamw",
-        learning_rate=1e-3,
+        # A transformer forgets its pretraining at the rate that suits a convolutional network.
+        learning_rate=3e-4 if transformer else 1e-3,
+        layer_decay=0.85 if transformer else None,
     )
 
 
-def sentinel_recipe(*, photos: int) -> Recipe:
+def sentinel_recipe(*, photos: int, side: int) -> Recipe:
     """ATOM for a small network whose only job is to go on rejecting outliers under attack."""
     recipe = default_recipe(Recipe(), photos=photos)
     attack = replace(VARIED_ATTACK, share=1)
-    return replace(recipe, outlier_weight=0.3, redrawn=REDRAWN, attack=attack)
+    return replace(
+        recipe, outlier_weight=0.3, redrawn=REDRAWN, corrupted=0.5, side=side, attack=attack
+    )
 
 
 def _long_enough(epochs: float, fewest_images: int, photos: int) -> float:

@@ -2,13 +2,15 @@
 
 import shutil
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from oodguard.errors import UsageError
+from oodguard.errors import UsageError, listing
 from oodguard.folders import find_images
+from oodguard_training.layout import Entry, class_name
 from oodguard_training.progress import say, track
 
 NAMED_SETS = ("cifar10", "cifar100", "svhn")
@@ -35,27 +37,55 @@ def locate(source: Path, cache: Path) -> Path:
     return folder
 
 
-def list_outliers(sources: Sequence[Path], skip: Path | None, cache: Path) -> list[Path]:
-    """The images at any depth of each source, but for those in folders that `skip` lists."""
-    skipped = set() if skip is None else _read_names(skip)
-    paths: list[Path] = []
+@dataclass(frozen=True)
+class Pool:
+    """The images in the outlier sources: true outliers, and photos of the user's own classes."""
+
+    outliers: list[Path]
+    adopted: list[Entry]
+
+
+def read_pool(sources: Sequence[Path], skip: Path | None, adopt: Path | None, cache: Path) -> Pool:
+    """Sort the images at any depth of each source by the folders that the two files list."""
+    skipped, class_of = set(_read_lines(skip)), _read_adoptions(adopt)
+    pool, unmet = Pool([], []), set(class_of)
     for source in sources:
         # A named set's test split is left for evaluation.
         root = locate(source, cache) / "train" if is_named(source) else source
-        depth = len(root.parts)
-        found = [path for path in find_images(root) if skipped.isdisjoint(path.parts[depth:-1])]
-        if not found:
+        depth, before = len(root.parts), len(pool.outliers)
+        for path in find_images(root):
+            folders = path.parts[depth:-1]
+            if named := [folder for folder in folders if folder in class_of]:
+                pool.adopted.append(Entry(path, "train", class_name(class_of[named[-1]])))
+                unmet.difference_update(named)
+            elif skipped.isdisjoint(folders):
+                pool.outliers.append(path)
+        if len(pool.outliers) == before:
             raise UsageError(f"There are no outlier images in {source}.")
-        paths += found
-    return paths
+    if unmet:
+        raise UsageError(
+            f"{adopt} names folders that no outliers are in: {listing(sorted(unmet))}."
+        )
+    return pool
 
 
-def _read_names(file: Path) -> set[str]:
+def _read_adoptions(file: Path | None) -> dict[str, str]:
+    class_of: dict[str, str] = {}
+    for line in _read_lines(file):
+        name, _, folder = (part.strip() for part in line.partition("/"))
+        if not (name and folder):
+            raise UsageError(f"Each line of {file} must be class/folder, and {line!r} is not.")
+        if class_of.setdefault(folder, name) != name:
+            raise UsageError(f"{file} gives the folder {folder!r} to two classes.")
+    return class_of
+
+
+def _read_lines(file: Path | None) -> list[str]:
     try:
-        lines = file.read_text(encoding="utf-8").splitlines()
+        text = "" if file is None else file.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise UsageError(f"The list of folders to skip cannot be read: {error}") from error
-    return {line.partition("#")[0].strip() for line in lines}
+        raise UsageError(f"The list of folders {file} cannot be read: {error}") from error
+    return [name for line in text.splitlines() if (name := line.partition("#")[0].strip())]
 
 
 def _download(name: str, split: str, folder: Path) -> Any:
