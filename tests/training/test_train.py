@@ -246,6 +246,7 @@ def test_adopted_photos_are_trained_on_but_never_calibrate(text, request_for, fo
     ("text", "cause"),
     [
         ("ruby", "must be class/folder, and 'ruby' is not"),
+        ("# red/ruby", "lists no folder"),
         ("red/rubby", "no outliers are in: rubby"),
         ("pink/ruby", "classes that .* lacks: pink"),
         ("red/ruby\ngreen/ruby", "'ruby' to two classes"),

@@ -77,6 +77,8 @@ def _read_adoptions(file: Path | None) -> dict[str, str]:
             raise UsageError(f"Each line of {file} must be class/folder, and {line!r} is not.")
         if class_of.setdefault(folder, name) != name:
             raise UsageError(f"{file} gives the folder {folder!r} to two classes.")
+    if file and not class_of:
+        raise UsageError(f"{file} lists no folder to adopt.")
     return class_of
 
 
