@@ -13,7 +13,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 
 from oodguard_training.architectures.guards import SENTINEL_HANDICAP, build_guard
-from oodguard_training.architectures.network import Network
+from oodguard_training.architectures.network import Network, soften
 from oodguard_training.attacks.randomness import Draw
 from oodguard_training.trainer.adversary import Adversary
 from oodguard_training.trainer.augmentation import (
@@ -193,6 +193,23 @@ def test_networks_have_their_published_size(name, millions):
 @pytest.mark.parametrize("name", ["mobilenetv3_small_050", "test_vit"])
 def test_timm_models_take_any_size(name):
     assert Network(name, 4, 48)(torch.rand(2, 3, 100, 100)).shape == (2, 4)
+
+
+@pytest.mark.parametrize("factor", [2, 3, 4])
+def test_softening_averages_overlapping_windows(factor, draw):
+    images = draw.uniform((1, 3, 8 * factor, 8 * factor))
+    softened = soften(images, 8)
+    assert softened.shape == (1, 3, 8, 8)
+    first = 3 * factor - (factor + 1) // 2
+    window = images[:, :, first : first + 2 * factor, first : first + 2 * factor]
+    torch.testing.assert_close(softened[:, :, 3, 3], window.mean(dim=(2, 3)))
+    torch.testing.assert_close(soften(torch.ones_like(images), 8), torch.ones(1, 3, 8, 8))
+
+
+def test_a_stored_guard_that_does_not_ask_for_softening_gets_none(draw):
+    guard = build_guard({"method": "atom", "classes": 3, "network": "tiny", "size": 16}).eval()
+    images = draw.uniform((2, 3, 64, 64))
+    assert torch.equal(guard(images)[0], guard.network(images)[:, :3])
 
 
 def test_the_default_transformer_learns_slowest_in_its_first_layers():

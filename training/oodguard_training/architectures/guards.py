@@ -5,27 +5,35 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oodguard_training.architectures.network import Network
+from oodguard_training.architectures.network import Network, soften
 from oodguard_training.objectives import OBJECTIVES
 
 MEDIAN_DEPTH = 6.0  # How far below zero a typical inlier's standardised score lies.
 # The sentinel is the quicker to turn away good photos from another source, so it must be surer.
-SENTINEL_HANDICAP = 2.0
+SENTINEL_HANDICAP = 2.5
 
 
 class TrainedGuard(nn.Module):
     """One network, scored by the method that trained it."""
 
     def __init__(
-        self, method: str, classes: int, network: str, size: int, *, pretrained: bool = False
+        self,
+        method: str,
+        classes: int,
+        network: str,
+        size: int,
+        *,
+        pretrained: bool = False,
+        soft: bool = False,
     ) -> None:
         super().__init__()
+        self.soft = soft
         objective = OBJECTIVES[method](classes)
         self.network = Network(network, objective.outputs, size, pretrained=pretrained)
         self.judge = objective.judge  # Not the objective itself, whose parameters are not served.
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        return self.judge(self.network, images)
+        return self.judge(self.network, soften(images, self.network.size) if self.soft else images)
 
 
 class JoinedGuard(nn.Module):

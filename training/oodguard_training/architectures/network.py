@@ -66,6 +66,18 @@ def resize(images: Tensor, size: int) -> Tensor:
     return images
 
 
+def soften(images: Tensor, size: int) -> Tensor:
+    """Shrink towards `size` by overlapping windows, which leave no jagged edges.
+
+    A network trained against attacks takes such edges, which any sharp photo has, for an attack.
+    """
+    factor = images.shape[-1] // size
+    if factor < 2:
+        return images
+    padding = (factor + 1) // 2
+    return functional.avg_pool2d(images, 2 * factor, factor, padding, count_include_pad=False)
+
+
 def require_known(name: str) -> None:
     """Refuse a name that is neither built in nor timm's."""
     if name not in BUILT_IN and not timm.is_model(name):

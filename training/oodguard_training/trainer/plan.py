@@ -116,7 +116,7 @@ class Stage:
 
     def arguments(self, classes: int) -> dict[str, Any]:
         """What builds this stage's `TrainedGuard`."""
-        shape = {"network": self.network, "size": self.size}
+        shape = {"network": self.network, "size": self.size, "soft": self.role == "sentinel"}
         return {"method": self.method, "classes": classes, **shape}
 
 
