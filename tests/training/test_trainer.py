@@ -212,6 +212,11 @@ def test_a_stored_guard_that_does_not_ask_for_softening_gets_none(draw):
     assert torch.equal(guard(images)[0], guard.network(images)[:, :3])
 
 
+@pytest.mark.parametrize(("size", "seen"), [(32, 112), (128, 128), (200, 208)])
+def test_the_default_transformer_gets_whole_patches(size, seen):
+    assert Request("standard", Path("photos"), Path("bundle"), size=size).seen_size == seen
+
+
 def test_the_default_transformer_learns_slowest_in_its_first_layers():
     request = Request("atom", Path("photos"), Path("bundle"), (Path("pool"),))
     stage = plan_stages(request, classes=3, photos=1000)[0]

@@ -19,6 +19,7 @@ from oodguard_training.trainer.recipe import (
 from oodguard_training.trainer.sources import is_named
 
 DEFAULT_NETWORK = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+DEFAULT_PATCH = 16
 SCRATCH_NETWORK = "mobilenetv3_large_100"  # A transformer needs its pretraining.
 PAPER_NETWORKS = {"rotation": "wrn-40-2"}
 SENTINEL_NETWORK = "small"
@@ -94,7 +95,10 @@ class Request:
     def seen_size(self) -> int:
         """The side to which the graph resizes them for the network."""
         least = 0 if self.network_name in BUILT_IN else PRETRAINED_SIZE
-        return self.network_size or max(self.input_size, least)
+        side = max(self.input_size, least)
+        if self.network_name == DEFAULT_NETWORK:
+            side += -side % DEFAULT_PATCH  # It would ignore a last, partial row of patches.
+        return self.network_size or side
 
     @property
     def has_sentinel(self) -> bool:
