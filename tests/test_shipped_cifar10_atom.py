@@ -21,7 +21,7 @@ def test_is_at_most_40_megabytes(guard):
 
 
 def test_rejects_a_flower_and_noise_as_its_torch_twin_does(guard):
-    noise = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
+    noise = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
     pixels = np.stack([decode(load_sample_image("flower.jpg"), guard.manifest.input), noise])
     verdicts = [guard.predict(image) for image in pixels]
     assert all(verdict.rejected for verdict in verdicts)
