@@ -90,8 +90,12 @@ class Feed:
                 yield _to_levels(augment_outliers(images, self.recipe, draw)).cpu()
 
     def _load(self, pixels: Pixels, rows: Indices) -> Tensor:
-        images, side = take(pixels, rows).to(self.team.device) / 255, self.recipe.side
-        return resize(images, side) if side and side < images.shape[-1] else images
+        """As floats at the recipe's side. In parts, as the stored side may be far larger."""
+        stored = pixels.shape[1]
+        side = min(self.recipe.side or stored, stored)
+        at_once = max(1, CHUNK_PIXELS // stored**2)
+        parts = (take(pixels, rows[at : at + at_once]) for at in range(0, len(rows), at_once))
+        return torch.cat([resize(part.to(self.team.device) / 255, side) for part in parts])
 
 
 def _to_levels(images: Tensor) -> Tensor:
