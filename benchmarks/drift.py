@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFilter
 
 from oodguard import Guard
-from oodguard.drift import BLOCK, PROMISE, Alarm, class_mix_alarm, score_alarm
+from oodguard.drift import BLOCK, DEFAULT_BUDGET, Alarm, class_mix_alarm, score_alarm
 from oodguard.folders import find_images
 from oodguard.images import ImageSource, decode
 from tests.support.streams import images_until_alarm
@@ -71,8 +71,8 @@ def measure_clean(arguments: argparse.Namespace) -> None:
         return np.column_stack([rng.random(count), classes])
 
     fresh = (alarms_for(clean(CLEAN_CALIBRATION), CLEAN_CLASSES) for _ in range(arguments.runs))
-    found = [delays(alarms, clean(PROMISE.images), BLOCK) for alarms in fresh]
-    report(f"Clean, {PROMISE.images:,} images each", found)
+    found = [delays(alarms, clean(DEFAULT_BUDGET.images), BLOCK) for alarms in fresh]
+    report(f"Clean, {DEFAULT_BUDGET.images:,} images each", found)
 
 
 def measure_changes(arguments: argparse.Namespace) -> None:

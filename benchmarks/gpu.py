@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, Dataset
 from oodguard import Guard
 from oodguard.folders import find_images
 from oodguard.images import InputSpec, Pixels, decode
-from oodguard.machine import usable_cores
+from oodguard.runtime.machine import usable_cores
 from oodguard_training.restore import restore_guard
 from oodguard_training.tensors import to_images
 

@@ -28,7 +28,7 @@ from benchmarks.speed.figures import note, ratios, spread, table
 from benchmarks.speed.stopwatch import Stopwatch
 from oodguard.folders import find_images
 from oodguard.images import InputSpec, Pixels, decode
-from oodguard.machine import usable_cores
+from oodguard.runtime.machine import usable_cores
 from oodguard_training.architectures.network import Network
 from oodguard_training.objectives.atom import Atom
 from oodguard_training.trainer import loop

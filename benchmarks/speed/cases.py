@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.speed import inputs
 from benchmarks.speed.peers.setup import Form
-from oodguard.machine import usable_cores
+from oodguard.runtime.machine import usable_cores
 from oodguard_training.fitting.options import PresetName
 
 PHOTOS, CAMERA_PHOTOS = 400, 12

@@ -18,7 +18,7 @@ from benchmarks.speed.figures import note, ratios, spread, table
 from benchmarks.speed.processes import OODGUARD, Finished, run_timed
 from benchmarks.speed.tuning import torch_fit_command
 from oodguard.folders import find_images
-from oodguard.machine import usable_cores
+from oodguard.runtime.machine import usable_cores
 from oodguard_training.fitting.options import PRESETS, PresetName
 
 TARGET = 2

@@ -13,7 +13,7 @@ import numpy as np
 
 from oodguard import Guard
 from oodguard.images import decode
-from oodguard.machine import usable_cores
+from oodguard.runtime.machine import usable_cores
 
 BATCHES = (1, 4, 16)
 TRIAL_SECONDS = 0.5

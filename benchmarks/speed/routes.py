@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.speed.client import closed_loop, request
 from benchmarks.speed.limit import Limit
-from oodguard.machine import usable_cores
+from oodguard.runtime.machine import usable_cores
 
 TOKEN = secrets.token_hex(16)
 ADMIN = {"Authorization": f"Bearer {TOKEN}"}

@@ -27,7 +27,7 @@ from benchmarks.speed.results import OURS, Arrivals, CaseResult, ServerResult
 from benchmarks.speed.tuning import FRAMEWORKS, Peer, fitted_torch_model, start_tuned
 from oodguard.bundle import Bundle
 from oodguard.images import decode
-from oodguard.machine import usable_cores
+from oodguard.runtime.machine import usable_cores
 
 # Of --seconds.
 SEARCH_SHARE, ONE_CLIENT_SHARE = 0.6, 0.4

@@ -18,7 +18,7 @@ from benchmarks.speed.peers.setup import (
     Settings,
 )
 from benchmarks.speed.processes import Server, python_module, run_timed
-from oodguard.machine import usable_cores
+from oodguard.runtime.machine import usable_cores
 from oodguard_training.fitting.options import PRESETS, PresetName
 
 FRAMEWORKS = ("mosec", "LitServe")

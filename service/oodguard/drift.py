@@ -32,26 +32,28 @@ Events = Callable[[NDArray[Any]], NDArray[np.bool_]]
 
 
 @dataclass(frozen=True)
-class Promise:
+class FalseAlarmBudget:
     """One alarm rings falsely within `images` independent images with at most this `chance`."""
 
     chance: float = 0.005
     images: int = 1_000_000
 
 
-PROMISE = Promise()
+DEFAULT_BUDGET = FalseAlarmBudget()
 
 
 class Alarm:
     """`events` maps T values to [T, E] flags; `counts` of the n calibration images bore each."""
 
-    def __init__(self, events: Events, counts: NDArray[Any], n: int, promise: Promise) -> None:
-        doubt = promise.chance / 2
+    def __init__(
+        self, events: Events, counts: NDArray[Any], n: int, budget: FalseAlarmBudget
+    ) -> None:
+        doubt = budget.chance / 2
         bounds = np.repeat(highest_rate(counts, n, doubt / len(counts)), len(STEPS))
         angles = np.arcsin(np.sqrt(bounds)) + np.tile(STEPS, len(counts))
         possible = angles < math.pi / 2
         bounds, rates = bounds[possible], np.sin(angles[possible]) ** 2
-        level = math.log(promise.images * max(len(rates), 1) / doubt)
+        level = math.log(budget.images * max(len(rates), 1) / doubt)
         self._events, self._watched = events, np.flatnonzero(possible) // len(STEPS)
         self._on_hit = np.log(rates / bounds) / level
         self._on_miss = np.log((1 - rates) / (1 - bounds)) / level
@@ -72,7 +74,7 @@ class Alarm:
             self.ringing = self.evidence >= (ALL_CLEAR if self.ringing else 1)
 
 
-def score_alarm(ordered: NDArray[np.float64], promise: Promise = PROMISE) -> Alarm:
+def score_alarm(ordered: NDArray[np.float64], budget: FalseAlarmBudget = DEFAULT_BUDGET) -> Alarm:
     """Watch for too many scores in either tail, that is, for p-values that are not uniform."""
     n = len(ordered)
     above, below = ((n * np.array(tails)).astype(int) for tails in (HIGH_TAILS, LOW_TAILS))
@@ -82,10 +84,12 @@ def score_alarm(ordered: NDArray[np.float64], promise: Promise = PROMISE) -> Ala
         # Strict comparisons: ties then only make an event rarer than its bound.
         return np.hstack([scores[:, None] > highs, scores[:, None] < lows])
 
-    return Alarm(events, np.concatenate([above, below]), n, promise)
+    return Alarm(events, np.concatenate([above, below]), n, budget)
 
 
-def class_mix_alarm(class_counts: Sequence[int], promise: Promise = PROMISE) -> Alarm:
+def class_mix_alarm(
+    class_counts: Sequence[int], budget: FalseAlarmBudget = DEFAULT_BUDGET
+) -> Alarm:
     """Watch for any class being predicted too often, or too seldom."""
     counts, n = np.array(class_counts), sum(class_counts)
 
@@ -93,4 +97,4 @@ def class_mix_alarm(class_counts: Sequence[int], promise: Promise = PROMISE) -> 
         is_class = predicted[:, None] == np.arange(len(counts))
         return np.hstack([is_class, ~is_class])
 
-    return Alarm(events, np.concatenate([counts, n - counts]), n, promise)
+    return Alarm(events, np.concatenate([counts, n - counts]), n, budget)

@@ -7,7 +7,6 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from oodguard.batcher import Batcher, Observer, Scored
 from oodguard.bundle import Bundle
 from oodguard.calibration import Calibration
 from oodguard.errors import (
@@ -20,7 +19,8 @@ from oodguard.errors import (
 )
 from oodguard.images import ImageSource
 from oodguard.options import DEFAULT_BUNDLE, DEFAULT_TOP_K, Device
-from oodguard.variants import start_engine
+from oodguard.runtime.batcher import Batcher, Observer, Scored
+from oodguard.runtime.variants import start_engine
 
 BUNDLE_REVISION = 1
 
@@ -78,7 +78,7 @@ class Guard:
 
     def predict(self, image: ImageSource, top_k: int = DEFAULT_TOP_K) -> Verdict:
         """Judge a path, bytes, a PIL image or an RGB array. A bad image raises ImageError."""
-        return self.judge(self.batcher.submit(image).result(), top_k=top_k)
+        return self.verdict(self.batcher.submit(image).result(), top_k=top_k)
 
     def predict_many(
         self, images: Iterable[ImageSource], top_k: int = DEFAULT_TOP_K
@@ -88,11 +88,11 @@ class Guard:
             raise UsageError("predict_many takes a list of images; use predict for one.")
         for future in self.batcher.stream(images):
             try:
-                yield self.judge(future.result(), top_k=top_k)
+                yield self.verdict(future.result(), top_k=top_k)
             except (ImageError, ScoreError) as error:
                 yield error
 
-    def judge(
+    def verdict(
         self,
         scored: Scored,
         calibration: Calibration | None = None,

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oodguard import Guard, sessions
-from oodguard.bundle import MODEL, PROBES
+from oodguard import Guard
+from oodguard.bundle.files import MODEL, PROBES
 from oodguard.errors import BundleError, DeviceError
+from oodguard.runtime import sessions
 from tests.support.pictures import flat
 from tests.support.processes import oodguard
 from tests.support.toy import FINITE_GRAPH, GRAPH, write_toy_bundle

@@ -4,7 +4,7 @@ from scipy import stats
 
 from oodguard import drift
 from oodguard.calibration import highest_rate
-from oodguard.drift import Promise, class_mix_alarm, score_alarm
+from oodguard.drift import FalseAlarmBudget, class_mix_alarm, score_alarm
 from tests.support.streams import images_until_alarm
 
 SHARES = [0.5, 0.3, 0.15, 0.05, 0]
@@ -15,26 +15,26 @@ SOURCES = {
 }
 
 
-def alarm_for(source, calibration, promise=drift.PROMISE):
+def alarm_for(source, calibration, budget=drift.DEFAULT_BUDGET):
     if source == "classes":
-        return class_mix_alarm(np.bincount(calibration, minlength=len(SHARES)).tolist(), promise)
-    return score_alarm(np.sort(calibration), promise)
+        return class_mix_alarm(np.bincount(calibration, minlength=len(SHARES)).tolist(), budget)
+    return score_alarm(np.sort(calibration), budget)
 
 
-def false_alarm_share(source, promise, runs=100):
+def false_alarm_share(source, budget, runs=100):
     rng, draw = np.random.default_rng(0), SOURCES[source]
-    alarms = (alarm_for(source, draw(rng, 60), promise) for _ in range(runs))
-    return np.mean([bool(images_until_alarm(each, draw(rng, promise.images))) for each in alarms])
+    alarms = (alarm_for(source, draw(rng, 60), budget) for _ in range(runs))
+    return np.mean([bool(images_until_alarm(each, draw(rng, budget.images))) for each in alarms])
 
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_clean_streams_keep_the_promise_with_few_calibration_images(source):
-    assert false_alarm_share(source, Promise(chance=0.05, images=3000)) <= 0.05
+    assert false_alarm_share(source, FalseAlarmBudget(chance=0.05, images=3000)) <= 0.05
 
 
 def test_taking_the_calibration_set_for_the_truth_would_break_it(monkeypatch):
     monkeypatch.setattr(drift, "highest_rate", lambda hits, n, _: (hits + 1) / (n + 1))
-    assert false_alarm_share("scores", Promise(chance=0.05, images=3000)) > 0.3
+    assert false_alarm_share("scores", FalseAlarmBudget(chance=0.05, images=3000)) > 0.3
 
 
 @pytest.mark.parametrize("hits", [0, 7, 50])

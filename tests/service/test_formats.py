@@ -9,7 +9,7 @@ import pytest
 
 from oodguard import Guard
 from oodguard.errors import StateError
-from oodguard.server.database import Database
+from oodguard.server.state.database import Database
 from tests.support.pictures import flat
 from tests.support.processes import ROOT
 

@@ -12,7 +12,7 @@ from scipy.special import softmax
 
 from oodguard import Guard
 from oodguard.errors import ImageError, ScoreError
-from oodguard.machine import Cores, usable_cores
+from oodguard.runtime.machine import Cores, usable_cores
 from tests.support.pictures import flat
 
 
@@ -75,7 +75,8 @@ def test_images_that_queue_up_are_run_as_batches(guard, monkeypatch):
 def test_a_used_guard_still_works_after_a_fork(toy_bundle):
     script = """
 import os, signal, sys, time, numpy
-from oodguard import Guard, sessions
+from oodguard import Guard
+from oodguard.runtime import sessions
 sessions.SLOW_RUN_SECONDS = 0
 guard, image = Guard.load(sys.argv[1], "cpu"), numpy.full((4, 4, 3), 7, "uint8")
 list(guard.predict_many([image] * 20))

@@ -7,10 +7,11 @@ image scores NaN. The calibration scores are 1 to 199, so γ lies just above 190
 import numpy as np
 import onnx.parser
 
-from oodguard import bundle
+from oodguard.bundle import files as bundle
+from oodguard.bundle.manifest import CalibrationRecord, Manifest, Probe
+from oodguard.bundle.writing import write_bundle
 from oodguard.calibration import Calibration
 from oodguard.images import InputSpec, decode, pixel_digest
-from oodguard.manifest import CalibrationRecord, Manifest, Probe
 from tests.support.pictures import scene
 
 SPEC = InputSpec(height=16, width=16)
@@ -77,4 +78,4 @@ def write_toy_bundle(
         checksums={name: bundle.checksum(content) for name, content in files.items()},
         provenance={},
     )
-    return bundle.write_bundle(path, manifest, files, overwrite=overwrite).path
+    return write_bundle(path, manifest, files, overwrite=overwrite).path

@@ -14,7 +14,7 @@ from PIL import Image
 from rich.console import Console
 from typer.testing import CliRunner
 
-from oodguard.bundle import WEIGHTS
+from oodguard.bundle.files import WEIGHTS
 from oodguard.errors import UsageError
 from oodguard.images import InputSpec, pixel_digest
 from oodguard_training import metrics, restore

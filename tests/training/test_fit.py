@@ -8,7 +8,7 @@ from PIL import Image
 from torch import nn
 
 from oodguard import Guard
-from oodguard.bundle import FEATURES
+from oodguard.bundle.files import FEATURES
 from oodguard.errors import BundleError, UsageError
 from oodguard.images import InputSpec, decode, pixel_digest
 from oodguard_training import fit

@@ -11,10 +11,10 @@ from onnx import numpy_helper
 from torch.nn import functional
 
 from oodguard import Guard
-from oodguard.bundle import CUDA_HALF, MODEL
-from oodguard.engine import Engine
+from oodguard.bundle.files import CUDA_HALF, MODEL
 from oodguard.images import InputSpec, decode
-from oodguard.variants import probe_fault
+from oodguard.runtime.engine import Engine
+from oodguard.runtime.variants import probe_fault
 from oodguard_training import caching, fit
 from oodguard_training.data import read_dataset
 from oodguard_training.fitting import trial

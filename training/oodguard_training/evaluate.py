@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from oodguard.bundle import WEIGHTS
+from oodguard.bundle.files import WEIGHTS
 from oodguard.errors import UsageError, listing
 from oodguard.guard import Guard
 from oodguard.options import Device

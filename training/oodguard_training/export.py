@@ -7,8 +7,8 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from oodguard.engine import Engine, Floats
 from oodguard.images import InputSpec, Pixels
+from oodguard.runtime.engine import Engine, Floats
 from oodguard_training.graphs.editing import loop_over_batch, store_in_half
 from oodguard_training.graphs.gradients import trace_with_gradients
 from oodguard_training.graphs.tracing import ExportError, trace

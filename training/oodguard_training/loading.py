@@ -9,11 +9,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from oodguard.batcher import submit_ahead
-from oodguard.engine import Engine, Floats
 from oodguard.errors import ImageError
 from oodguard.images import InputSpec, Pixels, decode
-from oodguard.machine import usable_cores
+from oodguard.runtime.batcher import submit_ahead
+from oodguard.runtime.engine import Engine, Floats
+from oodguard.runtime.machine import usable_cores
 from oodguard_training.progress import track
 
 Item = TypeVar("Item")

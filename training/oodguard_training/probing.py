@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from oodguard.engine import Engine, Floats
+from oodguard.bundle.manifest import Probe
 from oodguard.images import InputSpec, Pixels
-from oodguard.manifest import Probe
+from oodguard.runtime.engine import Engine, Floats
 from oodguard_training.loading import run_graph
 
 PROBE_COUNT, JITTERED_PHOTOS, JITTERS = 4, 16, 3

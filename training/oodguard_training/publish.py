@@ -13,13 +13,14 @@ import onnx
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from oodguard import bundle as files
-from oodguard.bundle import Bundle, array_file, checksum, write_bundle
+from oodguard.bundle import Bundle, files
+from oodguard.bundle.files import array_file, checksum
+from oodguard.bundle.manifest import Architecture, CalibrationRecord, Manifest
+from oodguard.bundle.writing import write_bundle
 from oodguard.calibration import Calibration
-from oodguard.engine import Engine, Floats
 from oodguard.images import InputSpec, Pixels
-from oodguard.manifest import Architecture, CalibrationRecord, Manifest
 from oodguard.options import DEFAULT_REJECT_RATE, Device
+from oodguard.runtime.engine import Engine, Floats
 from oodguard.text import printable
 from oodguard_training.export import export_guard
 from oodguard_training.graphs.precision import in_half

@@ -5,7 +5,8 @@ from pkgutil import resolve_name
 from safetensors.torch import load
 from torch import nn
 
-from oodguard.bundle import WEIGHTS, Bundle
+from oodguard.bundle import Bundle
+from oodguard.bundle.files import WEIGHTS
 from oodguard.errors import BundleError, UsageError
 
 # A manifest picks from this table, so a bundle can never name code to run.

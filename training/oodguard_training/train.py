@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from oodguard.bundle import check_destination
+from oodguard.bundle.writing import check_destination
 from oodguard.errors import UsageError
 from oodguard.images import InputSpec
 from oodguard_training.architectures.guards import JoinedGuard, TrainedGuard

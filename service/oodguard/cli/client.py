@@ -11,10 +11,10 @@ import httpx
 from oodguard.errors import ImageError, OodguardError, UnavailableError, UsageError, listing
 from oodguard.folders import find_images
 from oodguard.images import InputSpec, decode, png_of
-from oodguard.machine import usable_cores
 from oodguard.options import DEFAULT_HOST
+from oodguard.runtime.machine import usable_cores
 from oodguard.server.settings import Settings
-from oodguard.server.token import stored_token
+from oodguard.server.state.token import stored_token
 from oodguard.text import printable
 
 # Scoring thousands of photos takes the server minutes.

@@ -10,7 +10,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from oodguard.errors import OodguardError
-from oodguard.server.middleware import ObserveRequests, error_response
+from oodguard.server.protocol.middleware import ObserveRequests, error_response
 from oodguard.server.routes import (
     inference_protocol,
     models,

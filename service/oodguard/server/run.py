@@ -14,11 +14,11 @@ import uvicorn
 
 from oodguard.errors import UsageError
 from oodguard.server.app import create_app
-from oodguard.server.chores import running
-from oodguard.server.logs import configure_logs, log
+from oodguard.server.monitoring.logs import configure_logs, log
 from oodguard.server.service import Service
+from oodguard.server.serving.periodic import running
 from oodguard.server.settings import Settings
-from oodguard.server.token import TOKEN_FILE
+from oodguard.server.state.token import TOKEN_FILE
 
 DRAIN_SECONDS = 25
 TICKS_A_SECOND = 10
@@ -36,7 +36,7 @@ def run(settings: Settings) -> None:
     listener = _listen(settings.host, settings.port)
     _announce(service, listener)
     gc.freeze()  # keep the start-up objects out of every later collection
-    with running(service.chores):
+    with running(service.tasks):
         server.run([listener])
     log("stopped")
 

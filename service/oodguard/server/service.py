@@ -8,17 +8,17 @@ from starlette.requests import Request
 
 from oodguard.errors import ImageError, OodguardError, ScoreError, StateError
 from oodguard.guard import Verdict
-from oodguard.server.access import Access
-from oodguard.server.budget import Budget
-from oodguard.server.chores import Chore
-from oodguard.server.database import Database
-from oodguard.server.deployment import Deployment, Served
-from oodguard.server.metrics import Metrics
-from oodguard.server.review.collector import Collector
-from oodguard.server.review.store import ReviewStore
+from oodguard.server.monitoring.metrics import Metrics
+from oodguard.server.protocol.access import Access
+from oodguard.server.protocol.budget import Budget
+from oodguard.server.protocol.uploads import MAX_REQUEST_BYTES, Body, NamedFile, read_body
+from oodguard.server.serving.deployment import Deployment, Served
+from oodguard.server.serving.periodic import PeriodicTask
+from oodguard.server.serving.review.collector import Collector
+from oodguard.server.serving.review.store import ReviewStore
+from oodguard.server.serving.traffic import RECENT_IMAGES, SIGNALS
 from oodguard.server.settings import Settings
-from oodguard.server.traffic import RECENT_IMAGES, SIGNALS
-from oodguard.server.uploads import MAX_REQUEST_BYTES, Body, NamedFile, read_body
+from oodguard.server.state.database import Database
 
 POLL_SECONDS = 0.4
 
@@ -38,16 +38,16 @@ class Service:
         )
         self.max_batch = min(settings.max_batch, settings.max_queue)
         self.stopping = False
-        self._reading = Chore("reading γ", POLL_SECONDS, self._read_threshold)
-        self.chores = [
+        self._reading = PeriodicTask("reading γ", POLL_SECONDS, self._read_threshold)
+        self.tasks = [
             self._reading,
-            Chore("following swaps", POLL_SECONDS, deployment.follow),
-            Chore("watching for drift", POLL_SECONDS, self._watch_drift),
+            PeriodicTask("following swaps", POLL_SECONDS, deployment.follow),
+            PeriodicTask("watching for drift", POLL_SECONDS, self._watch_drift),
             # Even without --review: images kept by an earlier run must still expire.
-            Chore("deleting expired images", 5, self.kept.expire),
+            PeriodicTask("deleting expired images", 5, self.kept.expire),
         ]
         if self._collector:
-            self.chores.append(Chore("keeping images for review", 1, self._collector.write))
+            self.tasks.append(PeriodicTask("keeping images for review", 1, self._collector.write))
         self._publish_gauges()
 
     @property
@@ -72,7 +72,9 @@ class Service:
         patience = self.settings.idle_seconds
         return read_body(request, self.uploads, max_bytes, max_files, patience)
 
-    async def judge(self, files: Sequence[NamedFile], top_k: int) -> list[Verdict | OodguardError]:
+    async def predict(
+        self, files: Sequence[NamedFile], top_k: int
+    ) -> list[Verdict | OodguardError]:
         """Judge images with one model at one γ. A bad image gives its error in its place."""
         served = self.served
         guard = served.guard
@@ -88,7 +90,7 @@ class Service:
             elif isinstance(result, BaseException):
                 raise result
             else:
-                verdict = guard.judge(result, revision.calibration, revision.number, top_k)
+                verdict = guard.verdict(result, revision.calibration, revision.number, top_k)
                 self.metrics.verdict(verdict)
                 served.traffic.add(result.score, result.predicted, verdict.rejected)
                 if self._collector:

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from oodguard.errors import UsageError
-from oodguard.server.database import Database
 from oodguard.server.settings import load_settings
+from oodguard.server.state.database import Database
 from tests.support.pictures import flat
 from tests.support.postgres import PASSWORD
 from tests.support.processes import oodguard, wait_until

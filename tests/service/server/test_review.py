@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from oodguard.folders import is_clutter
-from oodguard.server.review.export import folder_name
-from oodguard.server.review.groups import group_alike
+from oodguard.server.serving.review.export import folder_name
+from oodguard.server.serving.review.groups import group_alike
 from tests.support.pictures import encode, flat
 from tests.support.processes import wait_until
 from tests.support.toy import FINITE_GRAPH, FITTED_PHOTO, write_toy_bundle

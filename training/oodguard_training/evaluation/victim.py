@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oodguard.bundle import WEIGHTS
+from oodguard.bundle.files import WEIGHTS
 from oodguard.errors import ScoreError
 from oodguard.guard import Guard
 from oodguard_training.attacks.apgd import loss_and_gradient

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load
 from torch import Tensor
 
-from oodguard import bundle as files
-from oodguard.bundle import Bundle
+from oodguard.bundle import Bundle, files
+from oodguard.bundle.writing import check_destination
 from oodguard.calibration import Calibration, images_needed
 from oodguard.errors import UsageError, listing
 from oodguard.options import Device
@@ -83,7 +83,7 @@ def add_class(
 ) -> Addition:
     """Add the classes in `data` (class/image, or one class's images) to a copy of `bundle`."""
     old, output = Bundle.open(bundle), Path(output)
-    files.check_destination(output, overwrite=overwrite)
+    check_destination(output, overwrite=overwrite)
     recipe = _recipe_of(old)
     manifest, half = old.manifest, bool(old.manifest.provenance.get("half_precision_weights"))
     rate = old.calibration.reject_rate if reject_rate is None else reject_rate

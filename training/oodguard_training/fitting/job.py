@@ -11,11 +11,12 @@ import onnx
 import torch
 from torch import nn
 
-from oodguard import bundle as files
+from oodguard.bundle import files
+from oodguard.bundle.writing import check_destination
 from oodguard.calibration import Calibration
-from oodguard.engine import Engine, Floats
 from oodguard.errors import UsageError
 from oodguard.images import InputSpec, Pixels
+from oodguard.runtime.engine import Engine, Floats
 from oodguard_training.caching import default_cache
 from oodguard_training.data import Dataset, Photo, digests_of, hold_out, read_dataset
 from oodguard_training.detectors.auto import Auto
@@ -54,7 +55,7 @@ def fit(
     for a pretrained backbone. The options are those of `oodguard fit`, as in `FitOptions`.
     """
     options, data, output = FitOptions(**given), Path(data), Path(output)
-    files.check_destination(output, overwrite=options.overwrite)
+    check_destination(output, overwrite=options.overwrite)
     source = open_source(model, options)
     _check_detector_suits(source, options)
     dataset, tuning, outliers = _read_photos(data, source, options)

@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 from torch import Tensor
 
-from oodguard import bundle as files
-from oodguard.engine import Floats
+from oodguard.bundle import files
 from oodguard.images import Pixels
+from oodguard.runtime.engine import Floats
 from oodguard_training.export import EXACT, HALVED, check_graph, checking_batch
 from oodguard_training.fitting.guard import Judge
 from oodguard_training.graphs.editing import chain, cpu_session, store_in_half

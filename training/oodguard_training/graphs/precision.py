@@ -16,8 +16,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from oodguard.engine import Floats
 from oodguard.images import Pixels
+from oodguard.runtime.engine import Floats
 from oodguard_training.graphs.building import Builder, import_runtime_operators
 from oodguard_training.graphs.editing import cpu_session
 

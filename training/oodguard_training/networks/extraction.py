@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oodguard.bundle import checksum
-from oodguard.engine import Engine, Floats, cuda_problem
+from oodguard.bundle.files import checksum
 from oodguard.errors import UsageError, listing
 from oodguard.images import Pixels
 from oodguard.options import Device
+from oodguard.runtime.engine import Engine, Floats, cuda_problem
 from oodguard_training.caching import FeatureCache
 from oodguard_training.data import Photo
 from oodguard_training.loading import parallel_map, run_graph

@@ -5,10 +5,10 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from oodguard.server.logs import log
-from oodguard.server.schemas import Schema, ThresholdChange, problems, validated
+from oodguard.server.monitoring.logs import log
+from oodguard.server.protocol.schemas import Schema, ThresholdChange, problems, validated
 from oodguard.server.service import service_of
-from oodguard.server.thresholds import Change
+from oodguard.server.serving.thresholds import Change
 
 SMALL_BODY_BYTES = 262_144
 

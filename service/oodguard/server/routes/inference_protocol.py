@@ -7,17 +7,17 @@ from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
 from oodguard.errors import NotFoundError, OodguardError, UsageError
-from oodguard.server.inference_protocol import (
+from oodguard.server.protocol.inference_protocol import (
     HEADER_LENGTH,
     OUTPUTS,
     InferRequest,
     read_request,
     write_response,
 )
+from oodguard.server.protocol.schemas import MAY_NEED_KEY, problems, takes_json
+from oodguard.server.protocol.uploads import NamedFile
 from oodguard.server.routes.status import readyz
-from oodguard.server.schemas import MAY_NEED_KEY, problems, takes_json
 from oodguard.server.service import service_of
-from oodguard.server.uploads import NamedFile
 
 ANY_MODEL = "oodguard"
 ONLY_VERSION = "1"
@@ -92,7 +92,7 @@ async def infer(request: Request, name: str) -> Response:
     async with service.body(request) as body:
         length = request.headers.get(HEADER_LENGTH)
         asked, images = read_request(body.raw or b"", length, service.max_batch)
-        outcomes = await service.judge([NamedFile("", image) for image in images], top_k=1)
+        outcomes = await service.predict([NamedFile("", image) for image in images], top_k=1)
     verdicts = []
     for index, outcome in enumerate(outcomes):
         if isinstance(outcome, OodguardError):

@@ -5,10 +5,10 @@ import asyncio
 from fastapi import Request
 from pydantic import BaseModel, Field
 
-from oodguard.server.models_folder import bundle_names
+from oodguard.server.protocol.schemas import AdminRequest, takes_json
 from oodguard.server.routes.admin import DryRun, admin_routes, read_json
-from oodguard.server.schemas import AdminRequest, takes_json
 from oodguard.server.service import service_of
+from oodguard.server.serving.models_folder import bundle_names
 
 router = admin_routes("models")
 

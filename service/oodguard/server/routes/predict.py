@@ -3,15 +3,16 @@
 from typing import Annotated
 
 from fastapi import APIRouter, FastAPI, Query, Request, Response
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from oodguard.errors import OodguardError, UsageError
 from oodguard.guard import Verdict
 from oodguard.images import MAX_IMAGE_BYTES
 from oodguard.options import DEFAULT_TOP_K
-from oodguard.server.metrics import Metrics
-from oodguard.server.middleware import ObserveRequests
-from oodguard.server.schemas import (
+from oodguard.server.monitoring.metrics import Metrics
+from oodguard.server.protocol.middleware import ObserveRequests
+from oodguard.server.protocol.schemas import (
     FILE,
     FILES,
     MAY_NEED_KEY,
@@ -25,6 +26,7 @@ from oodguard.server.service import service_of
 
 TopK = Annotated[int, Query(ge=1, description="How many classes to list.")]
 
+PREDICT_PATH = "/predict"
 ENVELOPE_BYTES = 65_536
 BASE64_GROWTH = 1.4  # four thirds, and line breaks
 
@@ -32,7 +34,7 @@ router = APIRouter(tags=["predictions"], responses=problems(400, 401, 408, 413, 
 
 
 @router.post(
-    "/predict",
+    PREDICT_PATH,
     openapi_extra=takes(
         {
             "multipart/form-data": with_fields("image", image=FILE),
@@ -49,7 +51,7 @@ async def predict(request: Request, top_k: TopK = DEFAULT_TOP_K) -> Verdict:
     growth = BASE64_GROWTH if "json" in request.headers.get("content-type", "") else 1
     max_bytes = int(MAX_IMAGE_BYTES * growth) + ENVELOPE_BYTES
     async with service.body(request, max_bytes=max_bytes, max_files=1) as body:
-        [outcome] = await service.judge([body.single_image()], top_k)
+        [outcome] = await service.predict([body.single_image()], top_k)
     if isinstance(outcome, OodguardError):
         raise outcome
     request.state.rejected = outcome.rejected
@@ -61,14 +63,15 @@ class Shortcut:
 
     def __init__(self, app: FastAPI, metrics: Metrics) -> None:
         self._app, self._observed = app, ObserveRequests(self._answer, metrics)
+        self._route = Route(PREDICT_PATH, predict)  # Its path labels the request's metrics.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_predict = scope.get("path") == "/predict" and scope.get("method") == "POST"
+        is_predict = scope.get("path") == PREDICT_PATH and scope.get("method") == "POST"
         handle = self._observed if is_predict and not scope["query_string"] else self._app
         await handle(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["app"], scope["route"] = self._app, router.routes[0]
+        scope["app"], scope["route"] = self._app, self._route
         verdict = await predict(Request(scope, receive))
         response = Response(verdict.model_dump_json(), media_type="application/json")
         await response(scope, receive, send)
@@ -86,7 +89,7 @@ async def predict_batch(request: Request, top_k: TopK = DEFAULT_TOP_K) -> BatchR
     async with service.body(request, max_files=service.max_batch) as body:
         if not body.files:
             raise UsageError("Send multipart files, as in `-F images=@a.jpg -F images=@b.jpg`.")
-        outcomes = await service.judge(body.files, top_k)
+        outcomes = await service.predict(body.files, top_k)
     results: list[Verdict | Problem] = []
     for outcome in outcomes:
         if isinstance(outcome, OodguardError):

@@ -11,15 +11,15 @@ from fastapi.responses import Response, StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from oodguard.errors import InvalidValueError, NotFoundError
-from oodguard.server.recalibration import recalibrate_on
-from oodguard.server.review.export import folder_name, zipped
-from oodguard.server.review.groups import group_alike
-from oodguard.server.review.sample import in_distribution
-from oodguard.server.review.store import KeptImage
+from oodguard.server.protocol.schemas import RateRequest, ThresholdChange, takes_json
 from oodguard.server.routes.admin import DryRun, acknowledge, admin_routes, read_json
-from oodguard.server.schemas import RateRequest, ThresholdChange, takes_json
 from oodguard.server.service import Service, service_of
-from oodguard.server.thresholds import Change
+from oodguard.server.serving.recalibration import recalibrate_on
+from oodguard.server.serving.review.export import folder_name, zipped
+from oodguard.server.serving.review.groups import group_alike
+from oodguard.server.serving.review.sample import in_distribution
+from oodguard.server.serving.review.store import KeptImage
+from oodguard.server.serving.thresholds import Change
 
 LONGEST_LABEL = 100
 OUTLIERS_FOLDER = "outliers"

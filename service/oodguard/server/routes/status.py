@@ -8,9 +8,9 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from oodguard.errors import UnavailableError
 from oodguard.images import MAX_DECODED_PIXELS, MAX_IMAGE_BYTES
-from oodguard.server.schemas import ModelInfo, problems
+from oodguard.server.protocol.schemas import ModelInfo, problems
+from oodguard.server.protocol.uploads import MAX_REQUEST_BYTES
 from oodguard.server.service import service_of
-from oodguard.server.uploads import MAX_REQUEST_BYTES
 
 STATIC = Path(__file__).parents[1] / "static"
 PAGE_POLICY = "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'"

@@ -6,9 +6,7 @@ from typing import Annotated
 import numpy as np
 from fastapi import APIRouter, Query, Request
 
-from oodguard.server.recalibration import MAX_CALIBRATION_UPLOADS, recalibrate
-from oodguard.server.routes.admin import DryRun, acknowledge, admin_routes, read_json
-from oodguard.server.schemas import (
+from oodguard.server.protocol.schemas import (
     FILES,
     HISTOGRAM_BINS,
     RecalibrateRequest,
@@ -23,7 +21,9 @@ from oodguard.server.schemas import (
     validated,
     with_fields,
 )
+from oodguard.server.routes.admin import DryRun, acknowledge, admin_routes, read_json
 from oodguard.server.service import service_of
+from oodguard.server.serving.recalibration import MAX_CALIBRATION_UPLOADS, recalibrate
 
 Last = Annotated[int | None, Query(ge=1, lt=2**31, description="Only so many of the latest.")]
 

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, Field
 
 from oodguard.calibration import Calibration
-from oodguard.server.schemas import HISTOGRAM_BINS, Interval, ThresholdState, problems
+from oodguard.server.protocol.schemas import HISTOGRAM_BINS, Interval, ThresholdState, problems
 from oodguard.server.service import service_of
 
 router = APIRouter(tags=["traffic"], responses=problems(503))

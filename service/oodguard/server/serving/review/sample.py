@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from oodguard.bundle import Bundle
 from oodguard.errors import CalibrationError
-from oodguard.server.review.store import KeptImage
+from oodguard.server.serving.review.store import KeptImage
 
 
 def in_distribution(

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oodguard.batcher import Scored
 from oodguard.bundle import Bundle
 from oodguard.images import InputSpec, pixel_digest, png_of
-from oodguard.server.review.store import EMBEDDING_TYPE, ReviewStore
+from oodguard.runtime.batcher import Scored
+from oodguard.server.serving.review.store import EMBEDDING_TYPE, ReviewStore
 from oodguard.server.settings import Settings
 from oodguard.text import printable
 

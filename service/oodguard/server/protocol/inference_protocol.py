@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field
 
 from oodguard.errors import InvalidValueError, TooLargeError, UsageError
 from oodguard.guard import Verdict
-from oodguard.server.schemas import validated
-from oodguard.server.uploads import Body, from_base64
+from oodguard.server.protocol.schemas import validated
+from oodguard.server.protocol.uploads import Body, from_base64
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 LENGTH_BYTES = 4

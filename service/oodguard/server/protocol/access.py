@@ -6,7 +6,7 @@ from starlette.datastructures import Headers
 
 from oodguard.errors import UnauthorizedError, UsageError
 from oodguard.server.settings import Settings
-from oodguard.server.token import ensure_token
+from oodguard.server.state.token import ensure_token
 
 
 class Access:

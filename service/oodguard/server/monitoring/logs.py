@@ -25,11 +25,13 @@ def configure_logs(level: str) -> None:
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
-    # No line shows these, and finding them is a third of its cost.
+    # No line shows these.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
-    logging._srcfile = None
     logger.setLevel(level.upper())
 
 
 def log(message: str, level: int = logging.INFO, **fields: object) -> None:
-    logger.log(level, message, extra={"fields": fields})
+    # Not `logger.log`, which spends a third of its time on finding the caller's line.
+    if logger.isEnabledFor(level):
+        extra = {"fields": fields}
+        logger.handle(logger.makeRecord(logger.name, level, "", 0, message, (), None, extra=extra))

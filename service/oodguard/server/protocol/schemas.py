@@ -5,10 +5,10 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
 
+from oodguard.bundle.manifest import Manifest
 from oodguard.errors import InvalidValueError, describe_invalid
 from oodguard.guard import Verdict
-from oodguard.manifest import Manifest
-from oodguard.server.store import Revision
+from oodguard.server.state.revisions import Revision
 
 Schema = TypeVar("Schema", bound=BaseModel)
 

@@ -5,8 +5,8 @@ from collections import deque
 from concurrent.futures import Future
 from functools import partial
 
-from oodguard.batcher import Scored
 from oodguard.guard import Guard
+from oodguard.runtime.batcher import Scored
 
 Outcome = Scored | BaseException
 Waiter = asyncio.Future[Outcome]

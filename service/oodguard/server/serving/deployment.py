@@ -10,16 +10,16 @@ import numpy as np
 from oodguard.bundle import Bundle
 from oodguard.errors import BundleError, ConflictError, OodguardError, StateError
 from oodguard.guard import Guard
-from oodguard.server.database import Database, in_turn
-from oodguard.server.dispatch import Dispatcher
-from oodguard.server.logs import log
-from oodguard.server.metrics import Metrics
-from oodguard.server.models_folder import open_named
+from oodguard.server.monitoring.logs import log
+from oodguard.server.monitoring.metrics import Metrics
+from oodguard.server.serving.dispatch import Dispatcher
+from oodguard.server.serving.models_folder import open_named
+from oodguard.server.serving.thresholds import LiveThreshold
+from oodguard.server.serving.traffic import Traffic
 from oodguard.server.settings import Settings
-from oodguard.server.store import Revision
-from oodguard.server.swaps import Choice, SwapLog
-from oodguard.server.thresholds import LiveThreshold
-from oodguard.server.traffic import Traffic
+from oodguard.server.state.database import Database, in_turn
+from oodguard.server.state.revisions import Revision
+from oodguard.server.state.swaps import Choice, SwapLog
 
 RETRY_SECONDS = 5
 

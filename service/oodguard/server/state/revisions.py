@@ -8,8 +8,8 @@ import numpy as np
 import sqlalchemy as sql
 
 from oodguard.calibration import Calibration
-from oodguard.server.database import Database
-from oodguard.server.tables import revisions
+from oodguard.server.state.database import Database
+from oodguard.server.state.tables import revisions
 
 SCORE_TYPE = "<f8"
 

@@ -14,8 +14,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from oodguard.errors import InvalidValueError, OodguardError, describe_invalid
-from oodguard.server.logs import log, logger
-from oodguard.server.metrics import Metrics
+from oodguard.server.monitoring.logs import log, logger
+from oodguard.server.monitoring.metrics import Metrics
 from oodguard.text import printable
 
 REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")

@@ -14,7 +14,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from oodguard.errors import InvalidValueError, SlowUploadError, TooLargeError, UsageError
-from oodguard.server.budget import Budget
+from oodguard.server.protocol.budget import Budget
 
 MAX_REQUEST_BYTES = 256_000_000
 MAX_FIELDS = 32

@@ -12,10 +12,10 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from oodguard.engine import Engine, Floats
 from oodguard.errors import ScoreError
 from oodguard.images import ImageSource, InputSpec, Pixels, decode, is_thumbnail
-from oodguard.machine import Cores, usable_cores
+from oodguard.runtime.engine import Engine, Floats
+from oodguard.runtime.machine import Cores, usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -95,7 +95,7 @@ class Batcher:
         return submit_ahead(self.submit, images, window)
 
     def _start(self) -> None:
-        self._pool, self._cores = ThreadPoolExecutor(self._threads, "judge"), Cores(self._threads)
+        self._pool, self._cores = ThreadPoolExecutor(self._threads, "batcher"), Cores(self._threads)
         self._queued: deque[tuple[ImageSource, Future[Scored], float]] = deque()
         self._ready: deque[_Job] = deque()
         self._lock, self._working, self._running = threading.Lock(), 0, 0

@@ -4,11 +4,11 @@ from typing import get_args
 
 import numpy as np
 
-from oodguard import sessions
 from oodguard.errors import BundleError, DeviceError, UsageError
 from oodguard.images import InputSpec, Pixels
 from oodguard.options import Device
-from oodguard.sessions import Floats
+from oodguard.runtime import sessions
+from oodguard.runtime.sessions import Floats
 
 __all__ = ["Engine", "Floats", "cuda_problem"]
 

@@ -1,14 +1,12 @@
-"""Bundles on disk: finding, verifying and atomically writing them."""
+"""Finding a bundle on disk, and verifying it."""
 
 import hashlib
 import io
 import json
 import os
-import secrets
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,20 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
+from oodguard.bundle.files import FITTED, MANIFEST, MODEL, PROBES, SCORES, checksum
+from oodguard.bundle.manifest import FORMAT_VERSION, Manifest
 from oodguard.calibration import Calibration
 from oodguard.errors import BundleError, describe_invalid
-from oodguard.manifest import FORMAT_VERSION, Manifest
 
-MANIFEST = "manifest.json"
-MODEL = "model.onnx"
-SCORES = "calibration_scores.npy"
-FITTED = "fitted_hashes.npy"
-PROBES = "probes.npy"
-CUDA_HALF = "model.fp16.onnx"
-WEIGHTS = "weights.safetensors"
-FEATURES = "features.safetensors"
-
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 # A wheel carries the shipped bundles inside the package; a checkout has them at its root.
 SHIPPED = _PACKAGE / "models" if (_PACKAGE / "models").is_dir() else _PACKAGE.parents[1] / "models"
 
@@ -72,63 +62,6 @@ class Bundle:
 
     def array(self, name: str) -> NDArray[Any]:
         return _array(self.read(name))
-
-
-def checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def array_file(array: NDArray[Any]) -> bytes:
-    buffer = io.BytesIO()
-    np.save(buffer, array, allow_pickle=False)
-    return buffer.getvalue()
-
-
-def check_destination(path: Path, *, overwrite: bool) -> None:
-    """Raise unless a bundle can be written at `path`. Call it before any long work."""
-    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-        if not ((path / MANIFEST).is_file() and (path / MODEL).is_file()):
-            raise BundleError(f"{path} exists and is not a bundle; choose another output folder.")
-        if not overwrite:
-            raise BundleError(f"The bundle {path} exists; pass --overwrite to replace it.")
-    parent = next(folder for folder in path.resolve().parents if folder.exists())
-    if not (parent.is_dir() and os.access(parent, os.W_OK)):
-        raise BundleError(f"{path} cannot be written: {parent} is not a writable folder.")
-
-
-def write_bundle(
-    path: Path, manifest: Manifest, files: Mapping[str, bytes], *, overwrite: bool
-) -> Bundle:
-    """Write a whole bundle or nothing: it is built beside `path`, then renamed into place."""
-    check_destination(path, overwrite=overwrite)
-    target = path.resolve()
-    staging = target.with_name(f".{target.name}.{secrets.token_hex(4)}.new")
-    retired = staging.with_suffix(".old")
-    contents = {**files, MANIFEST: (manifest.model_dump_json(indent=2) + "\n").encode()}
-    try:
-        if target.exists():  # keep what the user put there, such as a model card
-            own = {*contents, WEIGHTS, FEATURES, PROBES, CUDA_HALF}
-            shutil.copytree(
-                target, staging, True, lambda folder, _: own if Path(folder) == target else ()
-            )
-        staging.mkdir(parents=True, exist_ok=True)
-        for name, content in contents.items():
-            with (staging / name).open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-        written = Bundle.open(staging)
-        if target.exists():
-            target.rename(retired)
-        staging.rename(target)
-    except OSError as error:
-        raise BundleError(f"{path} cannot be written: {error}.") from error
-    finally:
-        if retired.exists() and not target.exists():
-            retired.rename(target)
-        for leftover in (staging, retired):
-            shutil.rmtree(leftover, ignore_errors=True)
-    return replace(written, path=target)
 
 
 def _locate(source: str | os.PathLike[str]) -> Path:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oodguard.drift import Alarm, class_mix_alarm, score_alarm
-from oodguard.server.store import Revision
+from oodguard.server.state.revisions import Revision
 
 RECENT_IMAGES = 1000
 MOST_UNWATCHED = 100_000

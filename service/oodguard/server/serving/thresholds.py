@@ -8,9 +8,9 @@ from oodguard.bundle import Bundle
 from oodguard.calibration import Calibration
 from oodguard.errors import ConflictError, InvalidValueError
 from oodguard.guard import BUNDLE_REVISION
-from oodguard.server.database import Database, in_turn
-from oodguard.server.schemas import ChangeRequest
-from oodguard.server.store import Revision, ThresholdStore
+from oodguard.server.protocol.schemas import ChangeRequest
+from oodguard.server.state.database import Database, in_turn
+from oodguard.server.state.revisions import Revision, ThresholdStore
 
 Derive = Callable[[Revision], tuple[Calibration, list[int] | None]]
 

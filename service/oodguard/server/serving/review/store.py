@@ -10,8 +10,8 @@ import sqlalchemy as sql
 from numpy.typing import NDArray
 
 from oodguard.errors import NotFoundError
-from oodguard.server.database import Database
-from oodguard.server.tables import kept_images
+from oodguard.server.state.database import Database
+from oodguard.server.state.tables import kept_images
 
 EMBEDDING_TYPE = "<f2"
 

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from oodguard.bundle import MANIFEST, Bundle
+from oodguard.bundle import Bundle
+from oodguard.bundle.files import MANIFEST
 from oodguard.errors import BundleError, listing
 from oodguard.folders import is_clutter
 

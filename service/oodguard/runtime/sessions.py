@@ -14,7 +14,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from oodguard.images import Pixels
-from oodguard.machine import usable_cores
+from oodguard.runtime.machine import usable_cores
 
 Floats = NDArray[np.float32]
 

@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 
-from oodguard.bundle import MODEL, PROBES, Bundle
-from oodguard.engine import Engine, cuda_problem
+from oodguard.bundle import Bundle
+from oodguard.bundle.files import MODEL, PROBES
 from oodguard.errors import BundleError, DeviceError
 from oodguard.options import Device
+from oodguard.runtime.engine import Engine, cuda_problem
 
 
 def start_engine(bundle: Bundle, device: Device) -> tuple[Engine, str]:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from oodguard.server.database import Database
-from oodguard.server.tables import swaps
+from oodguard.server.state.database import Database
+from oodguard.server.state.tables import swaps
 
 _NEWEST = swaps.select().order_by(swaps.c.number.desc()).limit(1)
 

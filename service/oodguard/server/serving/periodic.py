@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from oodguard.errors import OodguardError
-from oodguard.server.logs import log, logger
+from oodguard.server.monitoring.logs import log, logger
 
 STOP_SECONDS = 2
 
 
 @dataclass
-class Chore:
-    """A failure is logged once, not at every try, and the chore goes on."""
+class PeriodicTask:
+    """A failure is logged once, not at every try, and the task goes on."""
 
     name: str
     seconds: float
@@ -37,12 +37,12 @@ class Chore:
 
 
 @contextmanager
-def running(chores: Sequence[Chore]) -> Iterator[None]:
-    """Give each chore a thread, so that loading a model never delays a new γ."""
+def running(tasks: Sequence[PeriodicTask]) -> Iterator[None]:
+    """Give each task a thread, so that loading a model never delays a new γ."""
     stop = threading.Event()
     threads = [
-        threading.Thread(target=chore.repeat, args=[stop], name=chore.name, daemon=True)
-        for chore in chores
+        threading.Thread(target=task.repeat, args=[stop], name=task.name, daemon=True)
+        for task in tasks
     ]
     for thread in threads:
         thread.start()

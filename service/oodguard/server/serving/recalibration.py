@@ -8,11 +8,11 @@ from oodguard.calibration import Calibration, threshold_rank
 from oodguard.errors import CalibrationError, ImageError, InvalidValueError, listing
 from oodguard.guard import Guard
 from oodguard.images import pixel_digest
-from oodguard.server.deployment import Served
-from oodguard.server.schemas import RateRequest, RecalibrateRequest
-from oodguard.server.store import Revision
-from oodguard.server.thresholds import Change
-from oodguard.server.uploads import NamedFile
+from oodguard.server.protocol.schemas import RateRequest, RecalibrateRequest
+from oodguard.server.protocol.uploads import NamedFile
+from oodguard.server.serving.deployment import Served
+from oodguard.server.serving.thresholds import Change
+from oodguard.server.state.revisions import Revision
 
 MAX_CALIBRATION_UPLOADS = 10_000
 

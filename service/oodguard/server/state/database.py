@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sql
 
 from oodguard.errors import StateError, UsageError
-from oodguard.server import tables
+from oodguard.server.state import tables
 
 DATABASE_FILE = "state.sqlite3"
 POSTGRESQL_SCHEMES = ("postgresql", "postgres", "postgresql+psycopg")

@@ -1,0 +1,27 @@
+"""The names of a bundle's files, and how their content is encoded."""
+
+import hashlib
+import io
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+MANIFEST = "manifest.json"
+MODEL = "model.onnx"
+SCORES = "calibration_scores.npy"
+FITTED = "fitted_hashes.npy"
+PROBES = "probes.npy"
+CUDA_HALF = "model.fp16.onnx"
+WEIGHTS = "weights.safetensors"
+FEATURES = "features.safetensors"
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def array_file(array: NDArray[Any]) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, array, allow_pickle=False)
+    return buffer.getvalue()

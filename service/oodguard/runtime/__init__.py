@@ -1,0 +1,1 @@
+"""Running a graph: sessions, the choice of variant, and batching."""

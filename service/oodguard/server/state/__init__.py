@@ -1,0 +1,1 @@
+"""What the service stores: the database, revisions of γ, swaps and the admin token."""
