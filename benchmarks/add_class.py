@@ -15,46 +15,42 @@ import torch
 
 from benchmarks.unseen_sets import Features, PhotoSet, cifar_subset
 from oodguard.calibration import Calibration
-from oodguard_training.fitting.add_class import balance, extend
-from oodguard_training.fitting.learning import judge_with_head
-from oodguard_training.fitting.memory import Memory
+from oodguard_training.fitting.learning import fit_head
+from oodguard_training.fitting.new_classes import fit_new_classes
+from oodguard_training.guards.scoring_head import ScoringHead
 
 FIRST, AT_A_TIME, RATE = 10, 2, 0.05
-OLD_FITTED, NEW_FITTED, NEW_PHOTOS = 35, 10, 20
+OLD_FITTED, NEW_PHOTOS = 35, 20
 
 
 def run(features: Features, photos: PhotoSet, seed: int) -> list[list[float]]:
     names = random.Random(seed).sample(sorted(photos.train), len(photos.train))
     fitted = [photos.train[name][:OLD_FITTED] for name in names[:FIRST]]
-    judge, material = judge_with_head("auto", features.widths, *features.labelled(fitted))
-    judge.detector.fit(material)
-    held = features.labelled([photos.train[name][OLD_FITTED:] for name in names[:FIRST]])
-    memory, rows = Memory.of(judge, material.summary, held[0], held[1].tolist()), []
+    head = fit_head(ScoringHead("auto", features.widths), *features.labelled(fitted))
+    held = features.labelled([photos.train[name][OLD_FITTED:] for name in names[:FIRST]])[0]
+    calibration, additions, rows = Calibration.at_rate(head(held)[1], RATE), [], []
+
+    def guard(points):
+        outputs = head(points)
+        for addition in additions:
+            outputs = addition(*outputs)
+        return outputs
+
     for count in range(FIRST + AT_A_TIME, len(names) + 1, AT_A_TIME):
-        new = [photos.train[name] for name in names[count - AT_A_TIME : count]]
-        fitted += [own[:NEW_FITTED] for own in new]
-        parts = (
-            features.labelled([own[:NEW_FITTED] for own in new]),
-            features.labelled([own[NEW_FITTED:NEW_PHOTOS] for own in new]),
-        )
-        learnt, labels = (torch.cat(pair) for pair in zip(*parts, strict=True))
-        memory = extend(judge, memory, learnt, labels, len(parts[0][0]))
-        balance(judge, memory, RATE, None)
-        threshold = Calibration.at_rate(judge(held[0])[1], RATE).threshold
+        new = [photos.train[name][:NEW_PHOTOS] for name in names[count - AT_A_TIME : count]]
+        points, labels = features.labelled(new)
+        bank, (_, scores, embeddings) = guard(features.labelled(fitted)[0])[2], guard(points)
+        arrays = (embeddings.numpy(), labels.numpy(), np.arange(len(labels)))
+        additions.append(fit_new_classes(bank, *arrays, scores, calibration).module)
+        fitted += new
 
         test, truth = features.labelled([photos.test[name] for name in names[:count]])
-        logits, scores, _ = judge(test)
-        refit = judge_with_head("msp", features.widths, *features.labelled(fitted))[0]
-        right, rejected, is_new = logits.argmax(1) == truth, scores >= threshold, truth >= FIRST
-        refit_right = refit.read(test).logits.argmax(1) == truth
-        flags = (
-            right,
-            refit_right,
-            right[~is_new],
-            right[is_new],
-            rejected[~is_new],
-            rejected[is_new],
-        )
+        logits, scores, _ = guard(test)
+        refit = fit_head(ScoringHead("msp", features.widths), *features.labelled(fitted))
+        right, refit_right = logits.argmax(1) == truth, refit(test)[0].argmax(1) == truth
+        rejected, is_new = scores >= calibration.threshold, truth >= FIRST
+        flags = (right, refit_right, right[~is_new], right[is_new])
+        flags += (rejected[~is_new], rejected[is_new])
         rows.append([count, *(100 * float(each.float().mean()) for each in flags)])
     return rows
 

@@ -24,12 +24,12 @@ from benchmarks.atom_common import (
     ood_folders,
     print_table,
 )
-from oodguard_training.evaluate import Effort, evaluate
+from oodguard_training.evaluate import EvalConfig, evaluate
 from oodguard_training.objectives import OBJECTIVES
-from oodguard_training.train import Material, plan, publish_guards, read_material, train_stage
-from oodguard_training.trainer.plan import Request
-from oodguard_training.trainer.recipe import Mining, Recipe, paper_recipe
-from oodguard_training.trainer.team import join_team
+from oodguard_training.train.config import TrainConfig
+from oodguard_training.train.distributed import distributed_context
+from oodguard_training.train.recipe import Mining, Recipe, paper_recipe
+from oodguard_training.train.run import TrainingData, plan, read_data, train_stage, write_guards
 
 # Budgets count passes of one image through the network, which no machine's load can change.
 FORWARD, ATTACK_STEP, TRAINING_STEP = 1, 2, 3
@@ -56,7 +56,7 @@ def paper_objective(recipe: Recipe) -> Recipe:
     Its own SGD schedule needs far more steps than these budgets, and would be a weaker rival.
     """
     paper = paper_recipe("atom", classes=10, photos=50_000)
-    kept = ("inliers", "outliers", "outlier_weight", "mining", "attack", "augmentation")
+    kept = ("batch_size", "outliers", "outlier_weight", "mining", "attack", "augmentation")
     return replace(recipe, round_steps=32, **{name: getattr(paper, name) for name in kept})
 
 
@@ -72,7 +72,7 @@ RUNS = {
 
 
 def passes_per_step(method: str, recipe: Recipe) -> float:
-    images, attack = recipe.inliers + recipe.outliers, recipe.attack
+    images, attack = recipe.batch_size + recipe.outliers, recipe.attack
     if method == "rotation":
         return 4 * images * TRAINING_STEP
     if method == "rowl":
@@ -98,39 +98,43 @@ def noise_folders(work: Path) -> dict[str, Path]:
     return {name: work / name for name in sets}
 
 
-def request_for(method: str, id_set: str, data: Path, work: Path) -> Request:
+def config_for(method: str, id_set: str, data: Path, work: Path) -> TrainConfig:
     pool = (data / TINY_IMAGENET,) if OBJECTIVES[method].outliers != "unused" else ()
-    return Request(method, data / id_set, work, pool, OVERLAP, network="tiny", overwrite=True)
+    # This pool is Tiny ImageNet alone, and a list may name no folder that its pool lacks.
+    work.parent.mkdir(parents=True, exist_ok=True)
+    overlap = work.with_name("overlap.txt")
+    overlap.write_text(OVERLAP.read_text().partition("# CIFAR-100")[0])
+    return TrainConfig(method, data / id_set, work, pool, overlap, network="tiny", overwrite=True)
 
 
 @cache
-def material_for(id_set: str, data: Path, work: Path) -> Material:
-    return read_material(request_for("atom", id_set, data, work))
+def loaded_for(id_set: str, data: Path, work: Path) -> TrainingData:
+    return read_data(config_for("atom", id_set, data, work))
 
 
 def measure(name: str, run: Run, data: Path, work: Path) -> dict[str, object]:
-    request = request_for(run.method, run.data, data, work / name)
-    material = material_for(run.data, data, work)
+    config = config_for(run.method, run.data, data, work / name)
+    loaded = loaded_for(run.data, data, work)
     if run.method == "ceda":  # As published: on noise, with no pool.
-        material = replace(material, training=replace(material.training, outliers=None))
-    (stage,) = plan(request, material)
+        loaded = replace(loaded, training=replace(loaded.training, outliers=None))
+    (stage,) = plan(config, loaded)
     recipe = run.adjust(stage.recipe)
     steps = round(run.passes / passes_per_step(run.method, recipe))
-    epochs = steps * recipe.inliers / len(material.dataset.train)
+    epochs = steps * recipe.batch_size / len(loaded.dataset.train)
     stage = replace(stage, recipe=recipe.with_epochs(epochs))
     # A row's CPU time is that of a whole run, so an unfinished row starts again.
     shutil.rmtree(work / f"{name}.checkpoints", ignore_errors=True)
     started = time.process_time()
-    with join_team("auto") as team:
-        guard = train_stage(stage, request, material, team)
+    with distributed_context("auto") as context:
+        guard = train_stage(stage, config, loaded, context)
     seconds = time.process_time() - started
-    publish_guards([guard], [stage], request, material)
+    write_guards([guard], [stage], config, loaded)
 
-    judge = partial(evaluate, request.output, data / run.data / "test", skip_unusable=True)
-    effort = Effort(limit=SCORED_IMAGES, attack_limit=run.attacked_images)
-    result = judge(ood_folders(data), ["all"], effort)
+    measure_on = partial(evaluate, config.output, data / run.data / "test", skip_unusable=True)
+    effort = EvalConfig(limit=SCORED_IMAGES, attack_limit=run.attacked_images)
+    result = measure_on(ood_folders(data), ["all"], effort)
     (work / f"{name}-evaluation.json").write_text(result.to_json())
-    noise = judge(noise_folders(work), effort=effort)
+    noise = measure_on(noise_folders(work), effort=effort)
     shares = (noise.figures("natural", kind).accepted_at_5.value for kind in noise.sets_in_mean)
     assert result.id.accuracy is not None
     return {

@@ -9,7 +9,9 @@ import time
 
 import torch
 
-from oodguard_training.fitting.learning import judge_with_head
+from oodguard_training.detectors.sampling import balanced_sample
+from oodguard_training.fitting.learning import fit_head
+from oodguard_training.guards.scoring_head import ScoringHead
 
 WIDTHS = [384, 384]
 
@@ -28,13 +30,12 @@ def main() -> None:
     rows = torch.randn(given.images, sum(WIDTHS)).mul_(2).add_(means[labels])
 
     started = time.process_time()
-    judge, material = judge_with_head("auto", WIDTHS, rows, labels)
-    judge.detector.fit(material)
+    head = fit_head(ScoringHead("auto", WIDTHS), rows, labels)
     seconds, peak = time.process_time() - started, resource.getrusage(0).ru_maxrss / 1000
-    size = sum(tensor.nbytes for tensor in judge.state_dict().values()) / 1e6
+    size = sum(tensor.nbytes for tensor in head.state_dict().values()) / 1e6
     print(
         f"{given.classes} classes, {given.images} images: {seconds:.0f} core-seconds, "
-        f"{peak:.0f} MB at the peak, a bank of {len(material.summary.bank)}, {size:.1f} MB served"
+        f"{peak:.0f} MB at the peak, a bank of {len(balanced_sample(labels))}, {size:.1f} MB served"
     )
 
 

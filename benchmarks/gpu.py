@@ -24,7 +24,7 @@ from oodguard import Guard
 from oodguard.folders import find_images
 from oodguard.images import InputSpec, Pixels, decode
 from oodguard.runtime.machine import usable_cores
-from oodguard_training.restore import restore_guard
+from oodguard_training.guards.weights import restore_guard
 from oodguard_training.tensors import to_images
 
 TARGET, BATCH, ROUNDS, PARITY_PHOTOS = 2, 32, 5, 256
@@ -68,16 +68,16 @@ def check_parity(guard: Guard, pixels: Pixels) -> bool:
 
 def plain_twin(guard: Guard) -> nn.Module:
     """The bundle's network as timm runs it: merging tokens replaces each block's `forward`."""
-    twin = restore_guard(guard.bundle)
-    for module in twin.modules():
+    network = restore_guard(guard.bundle)
+    for module in network.modules():
         vars(module).pop("forward", None)
-    return twin.to(guard.engine.device)
+    return network.to(guard.engine.device)
 
 
 @torch.inference_mode()
-def in_torch(twin: nn.Module, device: str, pixels: Tensor, *, half: bool) -> Tensor:
+def in_torch(network: nn.Module, device: str, pixels: Tensor, *, half: bool) -> Tensor:
     with torch.autocast(device, torch.float16, enabled=half):
-        scores: Tensor = twin(to_images(pixels.to(device, non_blocking=True)))[1]
+        scores: Tensor = network(to_images(pixels.to(device, non_blocking=True)))[1]
     return scores.cpu()
 
 

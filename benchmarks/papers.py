@@ -9,27 +9,28 @@ FGSM copies of held-out test images, never against the OOD sets.
 
 import argparse
 import random
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from rich.console import Console
-from torch import Tensor, nn
+from torch import nn
 
 from oodguard.folders import find_images
 from oodguard.images import InputSpec, decode
-from oodguard_training.architectures.densenet import densenet
-from oodguard_training.detectors.base import TORCH_BATCH, Contrast
-from oodguard_training.evaluation.adversarial import adversarial_table, evaluate_adversarial
-from oodguard_training.evaluation.effort import Effort
-from oodguard_training.evaluation.tables import print_table
-from oodguard_training.fitting.guard import FeatureGuard, Judge
-from oodguard_training.fitting.learning import fgsm_copies, judge_with_head
+from oodguard_training.detectors.base import FitInputs, TuningSet
+from oodguard_training.evaluate import EvalConfig
+from oodguard_training.evaluate.adversarial import adversarial
+from oodguard_training.evaluate.sets import ImageSet
+from oodguard_training.evaluate.tables import adversarial_table, print_table
+from oodguard_training.fitting.learning import fgsm_copies, fit_head
+from oodguard_training.guards.features import FeatureGuard
+from oodguard_training.guards.scoring_head import ScoringHead
 from oodguard_training.metrics import auroc, paper_threshold
-from oodguard_training.networks.preprocessing import Normalisation
-from oodguard_training.networks.tapped import TappedNetwork
-from oodguard_training.tensors import to_images
+from oodguard_training.models.cifar.densenet import densenet
+from oodguard_training.models.hooks import TappedNetwork
+from oodguard_training.models.normalisation import Normalisation
+from oodguard_training.tensors import map_images
 
 SPEC = InputSpec(height=32, width=32, decoding="stretch-bilinear-1")
 RULE = Normalisation((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010))
@@ -51,37 +52,31 @@ def sample(folder: Path, count: int) -> tuple[np.ndarray, list[str]]:
     return np.stack([decode(path, SPEC) for path in paths]), [path.parent.name for path in paths]
 
 
-def in_batches(function, pixels: np.ndarray) -> Tensor:
-    parts = torch.from_numpy(pixels).split(TORCH_BATCH)
-    return torch.cat([function(to_images(part)) for part in parts])
-
-
 def natural(network: TappedNetwork, widths: list[int], classes: list[str], given) -> None:
     train, names = sample(given.cifar10 / "train", given.train)
     labels = torch.tensor([classes.index(name) for name in names])
-    judge, material = judge_with_head("msp", widths, in_batches(network, train), labels)
+    rows, plain = map_images(network, train), FeatureGuard(network, ScoringHead("msp", widths))
     test, names = sample(given.cifar10 / "test", given.tuning + given.test)
-    tuning, test, see = test[: given.tuning], test[given.tuning :], FeatureGuard(network, judge).see
-    contrast = Contrast(tuning, fgsm_copies(tuning, see))
-    tuned = replace(
-        material, contrast=contrast, contrast_features=judge.read(contrast.map(network)), see=see
-    )
-    predicted = [classes[label] for label in judge.read(in_batches(network, test)).logits.argmax(1)]
+    inliers, test = test[: given.tuning], test[given.tuning :]
+    pixels = np.concatenate([inliers, fgsm_copies(inliers, plain.features)])
+    is_negative = (torch.arange(len(pixels)) >= len(inliers)).float()
+    tuning = TuningSet(pixels, is_negative, plain.scoring_head.read(map_images(network, pixels)))
+    predicted = [classes[label] for label in map_images(plain.logits, test).argmax(1)]
     print(f"Accuracy {np.mean(np.array(predicted) == names[given.tuning :]):.1%}")
 
     ood = {name: sample(Path(folder), given.test)[0] for name, folder in given.ood}
     print(f"| TNR at 95% TPR / AUROC | {' | '.join(ood)} |")
     for name in DETECTORS:
-        guard = FeatureGuard(network, Judge(name, widths))
-        guard.judge.detector.fit(material if name == "odin" else tuned)
+        inputs = FitInputs(tuning=None if name == "odin" else tuning, feature_fn=plain.features)
+        guard = FeatureGuard(network, fit_head(ScoringHead(name, widths), rows, labels, inputs))
         inside, *outsides = (
-            in_batches(lambda images, guard=guard: guard(images)[1], pixels).double().numpy()
+            map_images(lambda images, guard=guard: guard(images)[1], pixels).double().numpy()
             for pixels in (test, *ood.values())
         )
         threshold = paper_threshold(inside)
         figures = [(np.mean(each >= threshold), auroc(inside, each)) for each in outsides]
         cells = [f"{100 * caught:.1f} / {100 * area:.1f}" for caught, area in figures]
-        step = getattr(guard.judge.detector, "step", None)
+        step = getattr(guard.scoring_head.detector, "step", None)
         title = name if step is None else f"{name}, step {float(step):.2g}"
         print(f"| {title} | {' | '.join(cells)} |", flush=True)
 
@@ -102,11 +97,11 @@ def main() -> None:
         natural(network, widths, classes, given)
     if given.attacked:
         guard, effort = (
-            FeatureGuard(network, Judge("msp", widths)),
-            Effort(attack_limit=given.attacked),
+            FeatureGuard(network, ScoringHead("msp", widths)),
+            EvalConfig(attack_limit=given.attacked),
         )
-        folders = (given.cifar10 / "test", given.cifar10 / "train")
-        rows = evaluate_adversarial(guard, SPEC, classes, *folders, effort, "cpu")
+        sets = (ImageSet.draw(name, given.cifar10 / name, effort) for name in ("test", "train"))
+        rows = adversarial(guard, SPEC, classes, *sets, effort, torch.device("cpu"))
         print_table(adversarial_table(rows), Console(width=120))
 
 

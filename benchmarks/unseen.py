@@ -19,7 +19,8 @@ from sklearn.linear_model import LogisticRegressionCV
 from torch import Tensor, nn
 
 from benchmarks.unseen_sets import Features, PhotoSet, far_photos, photo_sets
-from oodguard_training.fitting.learning import judge_with_head
+from oodguard_training.fitting.learning import fit_head
+from oodguard_training.guards.scoring_head import ScoringHead
 from oodguard_training.metrics import auroc, paper_threshold
 
 SPLITS = (0, 1, 2)
@@ -79,9 +80,8 @@ def run_split(
 ) -> dict[str, tuple[float, ...]]:
     """Return, for each detector: unseen accepted, far accepted, unseen AUROC and accuracy."""
     train, labels, tests, truth = split_rows(ours, photos, far, split, per_class)
-    judge, material = judge_with_head(OURS, ours.widths, train, labels)
-    judge.detector.fit(material)
-    our_logits, our_scores, _ = judge(torch.cat(tests))
+    head = fit_head(ScoringHead(OURS, ours.widths), train, labels)
+    our_logits, our_scores, _ = head(torch.cat(tests))
 
     train, labels, tests, truth = split_rows(exact, photos, far, split, per_class)
     final = slice(-exact.widths[-1], None)

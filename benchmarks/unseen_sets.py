@@ -1,7 +1,7 @@
 """The fixed photo lists, class splits and features of the unseen-class benchmarks."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from oodguard.folders import find_images
-from oodguard.images import InputSpec, decode, pixel_digest
-from oodguard_training.data import Photo, hold_out
-from oodguard_training.fitting.job import fastest_extractor
-from oodguard_training.fitting.options import FitOptions, PresetName
-from oodguard_training.networks.sources import Backbone
+from oodguard.images import InputSpec
+from oodguard_training.data.photos import Photo, read_photo
+from oodguard_training.data.sources import Entry
+from oodguard_training.data.splits import hold_out
+from oodguard_training.fitting.config import FitConfig, PresetName
+from oodguard_training.fitting.networks import Backbone
+from oodguard_training.fitting.run import fastest_runner
 from oodguard_training.progress import Stopwatch
 
 UNSEEN_SHARE = 0.3
@@ -71,27 +73,30 @@ class Features:
     """
 
     def __init__(self, preset: PresetName, photos: PhotoSet, *, ours: bool) -> None:
-        source = Backbone(FitOptions(preset=preset, exact=not ours))
+        source = Backbone(FitConfig(preset=preset, exact=not ours))
         if not ours:
             source.spec = source.spec.model_copy(update={"decoding": "stretch-bicubic-1"})
         self._spec = source.spec
         train = hold_out(self._photos(list(photos.train.values())), 0, seed=0)[0]
-        self._extract = fastest_extractor(source, train, Stopwatch())
-        self.widths, self.shortcuts = self._extract.trunk.widths, self._extract.trunk.shortcuts
+        self._runner = fastest_runner(source, train, Stopwatch())
+        self.widths, self.shortcuts = (
+            self._runner.extractor.widths,
+            self._runner.extractor.shortcuts,
+        )
 
     def labelled(self, paths: list[list[Path]]) -> tuple[Tensor, Tensor]:
         """Return the rows and labels of one list of photos for each class."""
         photos = self._photos(paths)
-        return self._extract.photos(photos, "Features"), torch.tensor([p.label for p in photos])
+        return self._runner.photos(photos, "Features"), torch.tensor([p.label for p in photos])
 
     def _photos(self, paths: list[list[Path]]) -> list[Photo]:
         return [
-            Photo(path, label, _digest(path, self._spec))
+            replace(_read(path, self._spec), label=label)
             for label, own in enumerate(paths)
             for path in own
         ]
 
 
 @cache
-def _digest(path: Path, spec: InputSpec) -> int:
-    return pixel_digest(decode(path, spec))
+def _read(path: Path, spec: InputSpec) -> Photo:
+    return replace(read_photo(Entry(path, "train", ""), spec), pixels=None)

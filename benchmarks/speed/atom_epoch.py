@@ -29,13 +29,13 @@ from benchmarks.speed.stopwatch import Stopwatch
 from oodguard.folders import find_images
 from oodguard.images import InputSpec, Pixels, decode
 from oodguard.runtime.machine import usable_cores
-from oodguard_training.architectures.network import Network
+from oodguard_training.attacks.adversary import Adversary
+from oodguard_training.models.trainable import Network
 from oodguard_training.objectives.atom import Atom
-from oodguard_training.trainer import loop
-from oodguard_training.trainer.adversary import Adversary
-from oodguard_training.trainer.feed import Feed, TrainingSet
-from oodguard_training.trainer.recipe import Recipe, paper_recipe
-from oodguard_training.trainer.team import Team
+from oodguard_training.train import loop
+from oodguard_training.train.distributed import DistributedContext
+from oodguard_training.train.feed import Feed, TrainingSet
+from oodguard_training.train.recipe import Recipe, paper_recipe
 
 Epoch = Callable[[nn.Module, TrainingSet, Recipe, Path, Stopwatch], None]
 
@@ -59,7 +59,7 @@ def our_epoch(
         patch.object(loop, "mine", watch.stage(MINING)(vars(loop)["mine"])),
         patch.object(Adversary, "next_batch", watch.stage(ATTACK)(Adversary.next_batch)),
     ):
-        feed = Feed(data, recipe, Team(torch.device("cpu")), seed=0)
+        feed = Feed(data, recipe, DistributedContext(torch.device("cpu")), seed=0)
         loop.run_training(loop.Learner(network, Atom(CLASSES)), feed, checkpoint, "ATOM")
 
 
@@ -68,7 +68,7 @@ def decoded(paths: Sequence[Path]) -> Pixels:
 
 
 def training_set(data: Path, steps: int) -> TrainingSet:
-    paths = inputs.sample(data / inputs.CIFAR, steps * RECIPE.inliers)
+    paths = inputs.sample(data / inputs.CIFAR, steps * RECIPE.batch_size)
     labels = np.unique([path.parent.name for path in paths], return_inverse=True)[1]
     pool = chain.from_iterable(map(find_images, sorted((data / TINY_IMAGENET).iterdir())))
     return TrainingSet(decoded(paths), labels, decoded(list(islice(pool, POOL))))
@@ -118,7 +118,7 @@ def main() -> None:
         }
 
     note("Warming up")
-    batch = slice(RECIPE.inliers)
+    batch = slice(RECIPE.batch_size)
     run_each("small", TrainingSet(data.pixels[batch], data.labels[batch], data.outliers))
     rounds = [run_each(arguments.network, data) for _ in range(arguments.rounds)]
 

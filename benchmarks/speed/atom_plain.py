@@ -11,10 +11,11 @@ from torchvision import transforms
 
 from benchmarks.speed.stopwatch import Stopwatch
 from oodguard.images import Pixels
-from oodguard_training.trainer.feed import TrainingSet
-from oodguard_training.trainer.recipe import Attack, Recipe
+from oodguard_training.attacks.adversary import TrainingAttack
+from oodguard_training.train.feed import TrainingSet
+from oodguard_training.train.recipe import Recipe
 
-DATA, MINING, ATTACK, STEP = STAGES = ("Data", "Mining", "Attack", "Training step")
+DATA, MINING, ATTACK, STEP = STAGES = ("Data", "Mining", "TrainingAttack", "Training step")
 REJECT_CLASS = -1
 
 
@@ -37,7 +38,7 @@ def reject_loss(outputs: Tensor) -> Tensor:
     return -outputs.log_softmax(dim=1)[:, REJECT_CLASS].mean()
 
 
-def pgd(network: nn.Module, images: Tensor, attack: Attack) -> Tensor:
+def pgd(network: nn.Module, images: Tensor, attack: TrainingAttack) -> Tensor:
     noise = torch.empty_like(images).uniform_(-attack.radius, attack.radius)
     points = (images + noise).clamp(0, 1)
     for _ in range(attack.steps):
@@ -74,7 +75,7 @@ def plain_epoch(
 ) -> None:
     assert data.outliers is not None
     photos = Augmented(data.pixels, data.labels.tolist())
-    inliers = DataLoader(photos, recipe.inliers, shuffle=True, num_workers=workers)
+    inliers = DataLoader(photos, recipe.batch_size, shuffle=True, num_workers=workers)
     optimizer = torch.optim.SGD(
         network.parameters(),
         recipe.learning_rate,

@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks.speed import inputs
 from benchmarks.speed.peers.setup import Form
 from oodguard.runtime.machine import usable_cores
-from oodguard_training.fitting.options import PresetName
+from oodguard_training.fitting.config import PresetName
 
 PHOTOS, CAMERA_PHOTOS = 400, 12
 MOST_CONNECTIONS = 256

@@ -19,7 +19,7 @@ from benchmarks.speed.processes import OODGUARD, Finished, run_timed
 from benchmarks.speed.tuning import torch_fit_command
 from oodguard.folders import find_images
 from oodguard.runtime.machine import usable_cores
-from oodguard_training.fitting.options import PRESETS, PresetName
+from oodguard_training.fitting.config import PRESETS, PresetName
 
 TARGET = 2
 # The hub's cache would else follow XDG_CACHE_HOME, and the backbone be downloaded again.

@@ -19,7 +19,7 @@ from benchmarks.speed.peers.setup import (
 )
 from benchmarks.speed.processes import Server, python_module, run_timed
 from oodguard.runtime.machine import usable_cores
-from oodguard_training.fitting.options import PRESETS, PresetName
+from oodguard_training.fitting.config import PRESETS, PresetName
 
 FRAMEWORKS = ("mosec", "LitServe")
 # A small bank is quick to fit and quick to search, which favours the peer.

@@ -75,6 +75,12 @@ class CalibrationError(InvalidValueError):
     code = "cannot_calibrate"
 
 
+class LetsInTooMuchError(CalibrationError):
+    """The threshold would keep its reject rate, but let in what it is there to stop."""
+
+    code = "lets_in_too_much"
+
+
 class BundleError(UsageError):
     """A bundle that is missing, damaged or in the way."""
 

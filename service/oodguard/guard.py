@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from oodguard.bundle import Bundle
+from oodguard.bundle.files import OUTLIER_SCORES
 from oodguard.calibration import Calibration
+from oodguard.calibration.outliers import ReferenceOutliers
 from oodguard.errors import (
     BundleError,
     ImageError,
@@ -43,6 +46,9 @@ class Verdict(BaseModel):
     ood_score: float = Field(description="Larger is more out-of-distribution.")
     threshold: float
     rejected: bool = Field(description="ood_score >= threshold")
+    uncertain: bool = Field(
+        description="The confidence is too low for `max_error`. Always false if none was asked for."
+    )
     p_value: float = Field(description="The share of in-distribution images that score higher.")
     model: str
     revision: int
@@ -75,6 +81,13 @@ class Guard:
     def load(cls, bundle: str | os.PathLike[str] = DEFAULT_BUNDLE, device: Device = "auto") -> Self:
         """Load a bundle's folder, or a shipped bundle by name, and warm it up."""
         return cls(Bundle.open(bundle), device)
+
+    @cached_property
+    def outliers(self) -> ReferenceOutliers:
+        """What a threshold is checked against. For a bundle that has none, frames are scored."""
+        if self.bundle.has(OUTLIER_SCORES):
+            return ReferenceOutliers.from_array(self.bundle.array(OUTLIER_SCORES))
+        return ReferenceOutliers.of_frames(lambda x: self.engine.run(x)[1], self.manifest.input)
 
     def predict(self, image: ImageSource, top_k: int = DEFAULT_TOP_K) -> Verdict:
         """Judge a path, bytes, a PIL image or an RGB array. A bad image raises ImageError."""
@@ -117,6 +130,7 @@ class Guard:
             ood_score=scored.score,
             threshold=calibration.threshold,
             rejected=scored.score >= calibration.threshold,
+            uncertain=probabilities[0] < calibration.errors.min_confidence,
             p_value=calibration.p_value(scored.score),
             model=self.manifest.name,
             revision=revision,

@@ -56,14 +56,14 @@ def test_an_endless_stream_is_read_lazily(guard):
 
 
 def test_images_that_queue_up_are_run_as_batches(guard, monkeypatch):
-    run, sizes, busy = guard.engine.run_with_embeddings, [], threading.Event()
+    run, sizes, busy = guard.engine.outputs, [], threading.Event()
 
     def slow_run(pixels):
         sizes.append(len(pixels))
         busy.wait()
         return run(pixels)
 
-    monkeypatch.setattr(guard.engine, "run_with_embeddings", slow_run)
+    monkeypatch.setattr(guard.engine, "outputs", slow_run)
     count = 4 * guard.engine.max_batch * guard.engine.streams
     futures = [guard.batcher.submit(flat(1 + index % 255)) for index in range(count)]
     busy.set()

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from scipy import ndimage
 
-from oodguard_training.attacks.corruptions import (
+from oodguard_training.transforms.corruptions import (
     CORRUPTIONS,
     SEVERITIES,
     corrupt,

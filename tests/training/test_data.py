@@ -10,11 +10,23 @@ from PIL import Image
 
 from oodguard.errors import UsageError
 from oodguard.images import InputSpec
-from oodguard_training.copies import group_copies
-from oodguard_training.data import Photo, hold_out, read_dataset
+from oodguard_training.data import dataset as datasets
+from oodguard_training.data.copies import group_copies
+from oodguard_training.data.photos import Photo
+from oodguard_training.data.sources import Entry
+from oodguard_training.data.splits import NEVER_LEFT_OUT, group_folds, hold_out, split
+from oodguard_training.options import BundleConfig
 from tests.support.pictures import scene, write_classes
 
 SPEC = InputSpec(height=32, width=32)
+
+
+def read_dataset(root, spec, **options):
+    return split(datasets.read_dataset(root, spec), BundleConfig(**options))
+
+
+def photo(digest, label, group):
+    return Photo(Entry(None, "train", ""), digest, None, 0, 0, None, group, label)
 
 
 def sizes(dataset):
@@ -37,7 +49,7 @@ def test_a_folder_as_people_keep_it(tmp_path, capsys):
     assert dataset.classes == ["bus", "rare", "robe d'été", "train"]
     assert sizes(dataset) == (31, 19, 0)
     assert {photo.label for photo in dataset.train} == {0, 1, 2, 3}
-    assert [skipped.path.name for skipped in dataset.unusable] == ["torn.jpg", "cover.png"]
+    assert [skipped.path.name for skipped in dataset.found("unusable")] == ["torn.jpg", "cover.png"]
     assert "torn.jpg" in capsys.readouterr().err
 
 
@@ -63,7 +75,7 @@ def test_copies_never_reach_another_split(tmp_path):
     Image.open(original).save(tmp_path / "val" / "a" / "saved again.jpg", quality=85)
     Image.open(original).resize((192, 128)).save(tmp_path / "test" / "a" / "resized.png")
     dataset = read_dataset(tmp_path, SPEC)
-    assert (sizes(dataset), len(dataset.copies)) == ((40, 20, 3), 3)
+    assert (sizes(dataset), len(dataset.found("copy"))) == ((40, 20, 3), 3)
     assert len(dataset.fitted) == 42
 
 
@@ -89,6 +101,7 @@ def test_too_few_images_says_exactly_how_many_are_needed(tmp_path, rate, needed)
         ({"train/a": 40, "val/b": 5}, "no readable training photo: b"),
         ({"val/a": 20, "test/a": 20}, "no `train` folder"),
         ({"train/a": 20, "dev/a": 20}, "a split or a class"),
+        ({"train/a": 40, "test/a": 5, "b": 5}, "neither a split nor one of its classes: b"),
     ],
 )
 def test_a_layout_that_cannot_be_read_names_the_cause(tmp_path, counts, cause):
@@ -99,9 +112,52 @@ def test_a_layout_that_cannot_be_read_names_the_cause(tmp_path, counts, cause):
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=6), st.integers(0, 5))
 def test_holding_out_partitions_and_leaves_every_class_a_photo(class_sizes, seed):
     labels = [label for label, size in enumerate(class_sizes) for _ in range(size)]
-    photos = [Photo(None, label, digest) for digest, label in enumerate(labels)]
+    photos = [photo(digest, label, digest) for digest, label in enumerate(labels)]
     count = min(len(photos) // 5, len(photos) - len(class_sizes))
     rest, held = hold_out(photos, count, seed)
     assert (len(held), set(rest) | set(held), set(rest) & set(held)) == (count, set(photos), set())
     assert {photo.label for photo in rest} == set(labels)
     assert hold_out(photos[::-1], count, seed) == (rest, held)
+
+
+GROUPED = st.lists(st.tuples(st.integers(0, 3), st.integers(0, 15)), min_size=1, max_size=80)
+
+
+@given(GROUPED, st.integers(0, 30), st.integers(0, 5))
+def test_no_group_is_on_both_sides_and_no_class_is_emptied(pairs, count, seed):
+    photos = [photo(digest, *pair) for digest, pair in enumerate(pairs)]
+    rest, held = hold_out(photos, count, seed, most=40)
+    assert {each.group for each in rest}.isdisjoint(each.group for each in held)
+    assert {each.label for each in rest} == {label for label, _ in pairs}
+    assert len(rest) + len(held) == len(photos)
+    assert len(held) <= 40
+
+
+@given(GROUPED, st.integers(2, 5))
+def test_a_fold_holds_whole_groups_and_never_a_whole_class(pairs, count):
+    labels, groups = np.array(pairs).T
+    folds = group_folds(labels, groups, count)
+    assert all(len(set(folds[groups == group])) == 1 for group in groups)
+    assert all(set(labels[folds != fold]) == set(labels) for fold in set(folds) - {NEVER_LEFT_OUT})
+
+
+@pytest.mark.parametrize("beside", [{"test/a": 3}, {}])
+def test_a_class_folder_beside_the_splits_is_trained_on(tmp_path, beside):
+    dataset = read_dataset(write_classes(tmp_path, {"train/a": 40, "a": 10} | beside), SPEC)
+    assert (dataset.classes, sizes(dataset)[:2], dataset.findings) == (["a"], (31, 19), [])
+
+
+def test_under_two_labels_only_the_same_pixels_are_a_copy(tmp_path):
+    write_classes(tmp_path, {"ok": 30, "stained": 0})
+    for path in (tmp_path / "ok").iterdir():
+        spotted = Image.open(path)
+        spotted.paste((90, 60, 20), (40, 30, 44, 34))
+        spotted.save(tmp_path / "stained" / path.name)
+    shutil.copy(tmp_path / "ok" / "1.png", tmp_path / "stained" / "misfiled.png")
+    dataset = read_dataset(tmp_path, SPEC)
+    [conflict] = dataset.findings
+    assert (conflict.kind, conflict.path.name) == ("label conflict", "misfiled.png")
+    assert "ok/1.png, which is labelled ok" in conflict.reason
+    assert sum(sizes(dataset)) == 60
+    names = [{each.path.name for each in side} for side in (dataset.train, dataset.calibration)]
+    assert names[0].isdisjoint(names[1])

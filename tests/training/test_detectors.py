@@ -1,7 +1,5 @@
 """Each score against an independent reference, on synthetic features."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -17,14 +15,15 @@ from sklearn.preprocessing import normalize
 
 from oodguard.calibration import Calibration
 from oodguard.errors import UsageError
-from oodguard_training.detectors import summary as summaries
+from oodguard_training.detectors import sampling
 from oodguard_training.detectors.auto import kernel, selection
+from oodguard_training.detectors.base import Features, FitInputs
 from oodguard_training.detectors.lid import LayerDimensionality
-from oodguard_training.fitting import head
-from oodguard_training.fitting.add_class import balance, extend
-from oodguard_training.fitting.learning import judge_with_head
-from oodguard_training.fitting.memory import Memory
-from oodguard_training.fitting.offsets import ClassLevels
+from oodguard_training.fitting.learning import fit_head
+from oodguard_training.fitting.new_classes import find_junk, fit_new_classes
+from oodguard_training.guards import linear_head as head
+from oodguard_training.guards.offsets import ClassOffsets
+from oodguard_training.guards.scoring_head import ScoringHead
 
 
 def clusters(count, width, classes=3, noise=1.0, seed=0, first=0):
@@ -36,9 +35,8 @@ def clusters(count, width, classes=3, noise=1.0, seed=0, first=0):
 
 
 def fitted(name, features, labels, pool=None):
-    judge, material = judge_with_head(name, [features.shape[1]], features, labels, pool)
-    judge.detector.fit(material)
-    return judge, material
+    inputs = FitInputs(outliers=None if pool is None else Features([pool], pool, pool))
+    return fit_head(ScoringHead(name, [features.shape[1]]), features, labels, inputs)
 
 
 def distances(points, labels, queries, between=False):
@@ -58,7 +56,7 @@ def test_shrunk_mahalanobis_scores_match_scikit_learn_and_scipy(count, width):
         ("mahalanobis", distances(*arguments)),
         ("relative-mahalanobis", distances(*arguments) - distances(*arguments, between=True)),
     ]:
-        scores = fitted(name, features, labels)[0](queries)[1].numpy()
+        scores = fitted(name, features, labels)(queries)[1].numpy()
         assert scores == pytest.approx(expected, rel=1e-3, abs=0.01)
         assert roc_auc_score(query_labels >= 3, scores) > 0.9
 
@@ -72,9 +70,9 @@ def test_scores_match_pytorch_ood(name):
     def rows(points):
         return torch.cat([points, points @ weight.T + bias], dim=1)
 
-    judge, material = judge_with_head(name, [16], rows(features), labels)
-    judge.detector.fit(replace(material, last_linear=(weight, bias)))
-    logits, scores, _ = judge(rows(queries))
+    inputs = FitInputs(last_linear=(weight, bias))
+    scoring_head = fit_head(ScoringHead(name, [16]), rows(features), labels, inputs)
+    logits, scores, _ = scoring_head(rows(queries))
     if name in ("msp", "energy"):
         expected = {"msp": peer.MaxSoftmax, "energy": peer.EnergyBased}[name](None).predict_logits(
             logits
@@ -104,15 +102,17 @@ def test_lid_recovers_the_dimension_of_a_flat_manifold(dimensions):
     assert float(estimates.median()) == pytest.approx(dimensions, rel=0.2)
 
 
-def test_the_gaussian_process_matches_scikit_learn_left_out_scores_included():
+@pytest.mark.parametrize("group_size", [1, 5])
+def test_the_gaussian_process_matches_scikit_learn_left_out_scores_included(group_size):
     features, labels = clusters(60, 10)
     points = torch.nn.functional.normalize(features - features.mean(0))
     process = kernel.GaussianProcess()
-    left_out_novelty, left_out_claims = process.fit(points[:50], labels[:50], exact=True)
+    groups = torch.arange(50) // group_size
+    left_out_variance, left_out_means = process.fit(points[:50], labels[:50], groups, exact=True)
 
     def reference(rows, queries):
         regressor = GaussianProcessRegressor(
-            RBF(float(process.sharpness) ** -0.5), alpha=kernel.NOISE, optimizer=None
+            RBF(float(process.decay) ** -0.5), alpha=kernel.NOISE, optimizer=None
         )
         mean, deviation = regressor.fit(points[rows], np.eye(3)[labels[rows]]).predict(
             queries, True
@@ -122,8 +122,8 @@ def test_the_gaussian_process_matches_scikit_learn_left_out_scores_included():
     for ours, theirs in [
         *zip(process(points[50:]), reference(slice(50), points[50:]), strict=True),
         *zip(
-            (left_out_novelty[:1], left_out_claims[:1]),
-            reference(slice(1, 50), points[:1]),
+            (left_out_variance[:1], left_out_means[:1]),
+            reference(slice(group_size, 50), points[:1]),
             strict=True,
         ),
     ]:
@@ -133,17 +133,17 @@ def test_the_gaussian_process_matches_scikit_learn_left_out_scores_included():
 def test_auto_keeps_bounded_banks_and_finds_the_class_that_passes_for_another(monkeypatch):
     monkeypatch.setattr(kernel, "MOST_ANCHORS", 40)
     monkeypatch.setattr(selection, "PHOTOS_COMPARED", 200)
-    monkeypatch.setattr(summaries, "SMALLEST_BANK", 300)
+    monkeypatch.setattr(sampling, "SMALLEST_BANK", 300)
     features, labels = clusters(700, 32, classes=7)
     labels[labels == 6] = 5  # classes 4 and 5 then share most of their ground
     features[labels == 4] = clusters(100, 32, classes=1, first=5, seed=3)[0]
-    judge, material = fitted("auto", features, labels)
-    assert material.summary.labels.bincount().tolist() == [50] * 6
-    assert judge.detector.members.process.anchors.shape == (32, 40)
-    worst = judge.detector.selection.impostors[0]
+    scoring_head = fitted("auto", features, labels)
+    assert labels[sampling.balanced_sample(labels)].bincount().tolist() == [50] * 6
+    assert scoring_head.detector.members.process.anchors.shape == (32, 40)
+    worst = scoring_head.detector.selection.left_out_classes[0]
     assert (worst.label, worst.taken_for) == (4, 5)
     inside, outside = clusters(200, 32, classes=4, seed=1)[0], clusters(200, 32, first=8, seed=2)[0]
-    scores = judge(torch.cat([inside, outside]))[1]
+    scores = scoring_head(torch.cat([inside, outside]))[1]
     assert roc_auc_score([0] * 200 + [1] * 200, scores) > 0.95
 
 
@@ -152,39 +152,56 @@ def test_outliers_help_auto_with_their_own_kind():
     pool, outside = (clusters(400, 32, classes=2, first=4, noise=2.5, seed=s)[0] for s in (1, 2))
     queries = torch.cat([clusters(400, 32, classes=2, noise=2.5, seed=3)[0], outside])
     without, with_outliers = (
-        roc_auc_score([0] * 400 + [1] * 400, fitted("auto", features, labels, given)[0](queries)[1])
+        roc_auc_score([0] * 400 + [1] * 400, fitted("auto", features, labels, given)(queries)[1])
         for given in (None, pool)
     )
     assert with_outliers > without + 0.01
 
 
-def test_class_levels_even_out_rejection():
+def test_class_offsets_even_out_rejection():
     torch.manual_seed(0)
     classes = torch.arange(6000) % 3
     scores, logits = torch.randn(6000) * (1 + classes) + 3 * classes, torch.eye(4)[classes] * 5
-    levels = ClassLevels()
+    levels = ClassOffsets()
     levels.fit(scores[:900], logits[:900], 0.05)
     shifted = levels(scores, logits)
     rejected = (shifted >= Calibration.at_rate(shifted[900:1800], 0.05).threshold).float()
     assert all(0.02 < rejected[classes == label].mean() < 0.09 for label in range(3))
 
 
-@pytest.mark.parametrize("name", ["mahalanobis", "knn", "auto"])
-def test_added_classes_keep_the_rate_for_old_and_new(name):
-    """The new class is wider than the old ones, and has few photos: pooling would reject it."""
+def centred(count, **options):
+    """Unit vectors whose classes lie in different directions, as a backbone's do."""
+    features, labels = clusters(count, 64, noise=0.5, **options)
+    return torch.nn.functional.normalize(features - 2), labels
+
+
+def test_added_classes_keep_the_rate_and_every_old_answer_and_let_no_stranger_in():
     rates = []
     for seed in range(0, 100, 5):
-        judge, material = fitted(name, *clusters(90, 24, noise=0.6, seed=seed))
-        held, labels = clusters(99, 24, noise=0.6, seed=seed + 1)
-        settings = dict(judge.detector.named_buffers(recurse=False))
-        memory = Memory(material.summary, settings, held, labels, 0 * labels, torch.zeros(3).long())
-        memory = extend(judge, memory, *clusters(29, 24, classes=1, first=3, seed=seed + 2), 10)
-        balance(judge, memory, 0.05, None)
-        threshold = Calibration.at_rate(judge(held)[1], 0.05).threshold
-        old = clusters(300, 24, noise=0.6, seed=seed + 3)[0]
-        new = clusters(300, 24, classes=1, first=3, seed=seed + 4)[0]
-        rates.append([float((judge(each)[1] >= threshold).float().mean()) for each in (old, new)])
-    assert np.mean(rates, axis=0) == pytest.approx([0.05, 0.05], abs=0.03)
+        bank, labels = centred(90, seed=seed)
+        old = fitted("knn", bank, labels)
+        calibration = Calibration.at_rate(old(centred(99, seed=seed + 1)[0])[1], 0.05)
+        points, labels = centred(30, classes=1, first=3, seed=seed + 2)
+        arrays = (points.numpy(), labels.numpy(), np.arange(30))
+        module = fit_new_classes(bank, *arrays, old(points)[1], calibration).module
+
+        before = old(centred(300, seed=seed + 3)[0])
+        logits, scores, _ = module(*before)
+        assert torch.equal(logits[:, :3], before[0])
+        assert torch.equal(scores, before[1])
+        assert logits.softmax(1)[:, 3].mean() < 0.01
+        strangers = module(*old(centred(300, first=6, seed=seed + 4)[0]))[1]
+        assert (strangers >= calibration.threshold).all()
+        logits, scores, _ = module(*old(centred(300, classes=1, first=3, seed=seed + 4)[0]))
+        assert (logits.argmax(1) == 3).all()
+        rates.append(float((scores >= calibration.threshold).float().mean()))
+    assert np.mean(rates) == pytest.approx(1 / 31, abs=0.02)
+
+
+def test_photos_of_an_old_class_among_the_new_ones_are_junk():
+    points = torch.cat([centred(26, classes=1, first=3)[0], centred(3, classes=1)[0]]).numpy()
+    junk = find_junk(points, np.zeros(29, np.intp), np.arange(29))
+    assert np.flatnonzero(junk).tolist() == [26, 27, 28]
 
 
 def test_regression_matches_scikit_learn():
@@ -199,15 +216,15 @@ def test_regression_matches_scikit_learn():
 def test_the_generative_classifier_is_linear_discriminant_analysis():
     (features, labels), queries = clusters(9000, 8, noise=2), clusters(500, 8, noise=2, seed=1)[0]
     reference = LinearDiscriminantAnalysis().fit(normalize(features), labels)
-    predicted = fitted("generative", features, labels)[0](queries)[0].argmax(1).numpy()
+    predicted = fitted("generative", features, labels)(queries)[0].argmax(1).numpy()
     assert (predicted == reference.predict(normalize(queries))).mean() > 0.98
 
 
 @pytest.mark.parametrize("name", ["msp", "generative"])
 def test_confidence_matches_accuracy_on_fresh_data_even_when_overfitting_is_easy(name):
-    judge, _ = fitted(name, *clusters(400, 300, classes=5, noise=5))
+    scoring_head = fitted(name, *clusters(400, 300, classes=5, noise=5))
     features, labels = clusters(4000, 300, classes=5, noise=5, seed=1)
-    confidence, predicted = judge(features)[0].softmax(1).max(1)
+    confidence, predicted = scoring_head(features)[0].softmax(1).max(1)
     accuracy = float((predicted == labels).float().mean())
     assert 0.5 < accuracy < 0.95
     assert float(confidence.mean()) == pytest.approx(accuracy, abs=0.07)
@@ -218,4 +235,4 @@ def test_confidence_matches_accuracy_on_fresh_data_even_when_overfitting_is_easy
 def test_one_class_and_classes_with_one_photo_fit(name, odd_ones):
     features, labels = clusters(30, 20, classes=1)
     labels[:odd_ones] = 1 + torch.arange(odd_ones)
-    assert all(output.isfinite().all() for output in fitted(name, features, labels)[0](features))
+    assert all(output.isfinite().all() for output in fitted(name, features, labels)(features))

@@ -14,17 +14,21 @@ from PIL import Image
 from rich.console import Console
 from typer.testing import CliRunner
 
-from oodguard.bundle.files import WEIGHTS
+from oodguard.bundle.files import MODEL, WEIGHTS
+from oodguard.calibration import Calibration
 from oodguard.errors import UsageError
 from oodguard.images import InputSpec, pixel_digest
-from oodguard_training import metrics, restore
+from oodguard_training import metrics
+from oodguard_training.bundling.draft import Draft
+from oodguard_training.bundling.run import write_checked
 from oodguard_training.commands.evaluate import evaluate as command
-from oodguard_training.evaluate import Effort, evaluate
-from oodguard_training.evaluation import victim
-from oodguard_training.evaluation.results import Condition
-from oodguard_training.evaluation.sets import name_folders
-from oodguard_training.evaluation.tables import print_evaluation
-from oodguard_training.publish import publish
+from oodguard_training.evaluate import Effort, EvalConfig, evaluate, target
+from oodguard_training.evaluate.results import Condition
+from oodguard_training.evaluate.sets import name_folders
+from oodguard_training.evaluate.tables import print_evaluation
+from oodguard_training.export.guard import export_guard
+from oodguard_training.guards.weights import BUILDERS, weights_file
+from oodguard_training.options import JobConfig
 
 SIDE = 32
 HOSTILE = "<img src=x onerror=a>[bold]$_$"
@@ -59,17 +63,18 @@ def save(folder, levels, tint=0):
 def root(tmp_path_factory):
     """γ is just above 100, and the ID scores 52, 54, ... 130 put the 5% threshold above 126."""
     root = tmp_path_factory.mktemp("evaluate")
-    publish(
-        Brightness(),
-        root / "bundle",
-        classes=CLASSES,
-        spec=InputSpec(height=SIDE, width=SIDE),
-        method="brightness",
-        calibration=[np.stack([flat(level) for level in range(82, 101)])],
-        fitted=[pixel_digest(flat(FITTED_LEVEL))],
-        architecture={"builder": "brightness", "arguments": {}},
-        provenance={},
+    spec, samples = InputSpec(height=SIDE, width=SIDE), np.stack([flat(n) for n in range(82, 101)])
+    files = {
+        MODEL: export_guard(Brightness(), spec, samples, half=False),
+        WEIGHTS: weights_file(Brightness().state_dict(), half=False),
+    }
+    architecture, fitted = (
+        {"builder": "brightness", "arguments": {}},
+        {pixel_digest(flat(FITTED_LEVEL))},
     )
+    draft = Draft(files, CLASSES, spec, "brightness", architecture, {}, fitted, samples)
+    calibration = Calibration.at_rate(range(82, 101), 0.05)
+    write_checked(draft, calibration, [10, 9], None, root / "bundle", JobConfig(force=True))
     shutil.copytree(root / "bundle", root / "serving", ignore=shutil.ignore_patterns(WEIGHTS))
     save(root / "id" / "red", range(52, 60, 2), tint=-5)
     save(root / "id" / "red", range(60, 92, 2), tint=5)
@@ -77,7 +82,7 @@ def root(tmp_path_factory):
     save(root / "near", [95, 101, 107, 121, 127, 131, 133, 135, 141, 151])
     save(root / "far" / "test", [201, 221])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(restore.BUILDERS, "brightness", f"{__name__}:Brightness")
+        patch.setitem(BUILDERS, "brightness", f"{__name__}:Brightness")
         patch.setattr(metrics, "RESAMPLES", 20)
         yield root
 
@@ -109,7 +114,10 @@ def test_id_figures(everything):
         one.name: (one.accuracy.value, one.rejected_at_gamma.value) for one in inside.classes
     }
     assert by_class == {"red": (0.8, 0), HOSTILE: (1, 0.75)}
-    assert everything.notes == ()
+    assert inside.wrong_among_accepted.value == 4 / 25
+    assert inside.risk_coverage[-1] == (25 / 40, 4 / 25)
+    [note] = everything.notes
+    assert "37.5% of these ID images, which is outside the promised 0.1% to 17.6%" in note
 
 
 @pytest.mark.parametrize(
@@ -146,8 +154,8 @@ def test_families_build_on_each_other_image_by_image(everything):
 
 
 def test_stopping_early_changes_no_rate_and_is_flagged(root):
-    lazy = near(root, ["strong"], Effort(steps=4, queries=3, radii=(4,)), batch_size=3)
-    full = near(root, ["strong"], Effort(steps=4, queries=3, radii=(4,), exhaustive=True))
+    lazy = near(root, ["strong"], EvalConfig(steps=4, queries=3, radii=(4,)), batch_size=3)
+    full = near(root, ["strong"], EvalConfig(steps=4, queries=3, radii=(4,), exhaustive=True))
     for rate in ("accepted_at_5", "accepted_at_gamma"):
         assert (
             getattr(lazy.figures("strong"), rate).value
@@ -159,7 +167,7 @@ def test_stopping_early_changes_no_rate_and_is_flagged(root):
 
 
 def test_strong_comes_with_any_robustness_figure_at_the_same_radius(root):
-    effort = Effort(attack_limit=2, steps=2, queries=1, radii=(1,))
+    effort = EvalConfig(attack_limit=2, steps=2, queries=1, radii=(1,))
     conditions = {str(row.condition) for row in near(root, ["linf"], effort).ood}
     assert conditions == {"natural", "linf 8/255", "strong 1/255", "strong 8/255"}
     assert "no evidence of robustness" in near(root, ["linf"], effort, add_strong=False).notes[0]
@@ -167,7 +175,7 @@ def test_strong_comes_with_any_robustness_figure_at_the_same_radius(root):
 
 def test_limits_draw_a_seeded_sample(root):
     def sample(seed):
-        found = near(root, ["corruption"], Effort(8, 3, seed=seed), add_strong=False)
+        found = near(root, ["corruption"], EvalConfig(8, 3, seed=seed), add_strong=False)
         assert [row.images for row in found.ood if row.ood_set] == [8, 3]
         assert "fewer than 20" in found.notes[0]
         return found
@@ -177,7 +185,9 @@ def test_limits_draw_a_seeded_sample(root):
 
 
 def test_a_bundle_without_weights_runs_what_needs_no_gradients(root):
-    found = near(root, ["corruption"], Effort(queries=40, radii=(8,), attack_limit=10), "serving")
+    found = near(
+        root, ["corruption"], EvalConfig(queries=40, radii=(8,), attack_limit=10), "serving"
+    )
     assert found.strong_members == ("square",)
     assert "gradient-free attack alone" in found.notes[0]
     assert 0.4 < found.figures("strong").accepted_at_5.value <= 0.7
@@ -190,8 +200,10 @@ def test_a_twin_that_hides_its_gradient_or_disagrees_is_reported(root, monkeypat
         def forward(self, images):
             return super().forward(images.round())
 
-    monkeypatch.setattr(victim, "restore_guard", lambda bundle: Stepped())
-    flat_note, gap_note = near(root, ["strong"], Effort(attack_limit=1, steps=1, queries=1)).notes
+    monkeypatch.setattr(target, "restore_guard", lambda bundle: Stepped())
+    flat_note, gap_note, _ = near(
+        root, ["strong"], EvalConfig(attack_limit=1, steps=1, queries=1)
+    ).notes
     assert "no gradient on 40 of 40" in flat_note
     assert "differ by up to" in gap_note
 
@@ -256,7 +268,7 @@ def test_a_narrow_terminal_shows_the_same_intervals_unbroken(everything):
         print_evaluation(everything, console)
         return sorted(re.findall(r"\([\d.]+-[\d.]+\)", console.file.getvalue()))
 
-    assert len(intervals(200)) == 2 * 5 + 4 * len(everything.ood)
+    assert len(intervals(200)) == 2 * 5 + 1 + 4 * len(everything.ood)
     assert intervals(80) == intervals(200)
 
 
@@ -304,4 +316,4 @@ def test_the_command_takes_both_spellings_and_shows_names_as_text(root, tmp_path
     page = (tmp_path / "bundle-evaluation.html").read_text(encoding="utf-8")
     assert "<img src=x" not in page
     assert "&lt;img src=x onerror=a&gt;[bold]$_$" in page
-    assert page.count('class="plot" src="data:image/png') == 2
+    assert page.count('class="plot" src="data:image/png') == 3

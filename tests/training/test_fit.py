@@ -1,3 +1,4 @@
+import inspect
 import math
 import re
 
@@ -5,24 +6,24 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load
 from torch import nn
 
 from oodguard import Guard
-from oodguard.bundle.files import FEATURES
+from oodguard.bundle.files import FEATURES, WEIGHTS
 from oodguard.errors import BundleError, UsageError
-from oodguard.images import InputSpec, decode, pixel_digest
+from oodguard.images import InputSpec, decode
 from oodguard_training import fit
-from oodguard_training.detectors.gaussians import Gaussians
-from oodguard_training.export import export_guard
+from oodguard_training.export.guard import export_guard
+from oodguard_training.export.tracing import ExportError
 from oodguard_training.fitting.add_class import add_class
-from oodguard_training.fitting.memory import Memory
-from oodguard_training.graphs.tracing import ExportError
-from oodguard_training.restore import restore_guard
+from oodguard_training.guards.weights import restore_guard, weights_file
 from oodguard_training.tensors import to_images
 from tests.support.pictures import scene, write_classes
 from tests.support.processes import oodguard
 
-TINY = {"backbone": "test_resnet.r160_in1k", "size": 48}
+TINY = {"backbone": "test_resnet.r160_in1k", "size": 64}
+YELLOW = (250, 250, 0)
 MARKUP = "<script>alert(1)"
 
 
@@ -37,7 +38,7 @@ def fitted(tmp_path_factory):
         root / "photos", {"train/a": 40, "train/b": 40, f"train/{MARKUP}": 40, "test/a": 10}
     )
     (data / "train" / "a" / "torn.jpg").write_bytes(b"")
-    return fit(None, data, root / "models" / "shop", interpolation="bicubic", **TINY)
+    return fit(None, data, root / "models" / "shop", interpolation="bicubic", groups=False, **TINY)
 
 
 def test_gamma_comes_from_held_out_photos_through_the_served_graph(fitted):
@@ -79,41 +80,38 @@ def test_the_bundle_holds_no_path_and_the_report_nothing_from_outside(fitted):
     assert set(re.findall(r'(?:src|href)="(\w+)', report)) == {"data"}
 
 
-def test_a_class_is_added_with_the_statistics_of_a_full_refit(fitted, tmp_path):
+def test_a_class_is_added_and_old_answers_stay(fitted, tmp_path):
     for seed in range(40):
-        (tmp_path / "speckle").mkdir(exist_ok=True)
-        speckle(seed).save(tmp_path / "speckle" / f"{seed}.png")
-    fresh = [speckle(100 + seed) for seed in range(30)]
+        (tmp_path / "yellow").mkdir(exist_ok=True)
+        scene(500 + seed, tint=YELLOW).save(tmp_path / "yellow" / f"{seed}.png")
+    fresh = [scene(600 + seed, tint=YELLOW) for seed in range(30)]
     before = Guard.load(fitted.bundle.path)
     assert np.mean([verdict.rejected for verdict in before.predict_many(fresh)]) > 0.5
 
-    result = oodguard(
-        "add-class", fitted.bundle.path, tmp_path / "speckle", "-o", tmp_path / "more"
-    )
+    result = oodguard("add-class", fitted.bundle.path, tmp_path / "yellow", "-o", tmp_path / "more")
     assert "New classes" in result.stdout, result.stderr
     after = Guard.load(tmp_path / "more")
     verdicts = list(after.predict_many(fresh))
-    assert np.mean([v.label == "speckle" and not v.rejected for v in verdicts]) > 0.8
-    rescored = [v.ood_score for v in after.predict_many(p.path for p in fitted.dataset.calibration)]
-    tolerance = after.manifest.score_tolerance
-    assert sorted(rescored) == pytest.approx(after.calibration.scores, abs=tolerance)
+    assert np.mean([v.label == "yellow" and not v.rejected for v in verdicts]) > 0.8
+    old = [photo.path for photo in fitted.dataset.calibration]
+    for was, now in zip(before.predict_many(old), after.predict_many(old), strict=True):
+        assert (now.label, now.threshold) == (was.label, was.threshold)
+        assert (now.ood_score, now.confidence) == pytest.approx(
+            (was.ood_score, was.confidence), abs=0.02
+        )
+    counts = after.manifest.calibration.class_counts
+    assert (counts[:3], counts[3]) == (before.manifest.calibration.class_counts, 10)
 
-    spec, twin = after.manifest.input, restore_guard(after.bundle)
-    new = [decode(path, spec) for path in (tmp_path / "speckle").iterdir()]
-    new = [pixels for pixels in new if pixel_digest(pixels) in after.bundle.fitted]
-    pixels = np.stack([decode(photo.path, spec) for photo in fitted.dataset.train] + new)
-    labels = torch.tensor([photo.label for photo in fitted.dataset.train] + [3] * len(new))
-    final = twin.see(to_images(torch.from_numpy(pixels))).layers[-1]
-    refit = Gaussians.of(nn.functional.normalize(final), labels)
-    stored = Memory.from_file(after.bundle.read(FEATURES), twin.judge.widths).summary.gaussians
-    assert torch.allclose(stored.means, refit.means, atol=1e-5)
-    assert torch.allclose(stored.shrunk_covariance(), refit.shrunk_covariance(), atol=1e-7)
+    pixels = np.stack([decode(image, after.manifest.input) for image in [*fresh[:3], *old[:3]]])
+    restored = restore_guard(after.bundle)(to_images(torch.from_numpy(pixels)))
+    for expected, served in zip(restored, after.engine.run(pixels), strict=True):
+        assert served == pytest.approx(expected.numpy(), rel=1e-3, abs=1e-2)
 
-    with pytest.raises(UsageError, match="already has these classes: speckle"):
-        add_class(tmp_path / "more", tmp_path / "speckle", tmp_path / "again")
+    with pytest.raises(UsageError, match="already has these classes: yellow"):
+        add_class(tmp_path / "more", tmp_path / "yellow", tmp_path / "again")
     (few := tmp_path / "few").mkdir()
     scene(7000).save(few / "only.png")
-    with pytest.raises(UsageError, match="at least 22 are needed"):
+    with pytest.raises(UsageError, match=r"few has 1 .* at least 19 are needed"):
         add_class(fitted.bundle.path, few, tmp_path / "again")
 
 
@@ -132,10 +130,47 @@ def test_a_misspelt_backbone_gets_a_suggestion(tmp_path):
 def test_one_class_in_half_precision_from_the_command_line(tmp_path):
     write_classes(tmp_path / "photos", {"only": 40})
     options = [f"--{name}={value}" for name, value in TINY.items()]
-    result = oodguard("fit", "photos", "-o", ".//one/", *options, "--half", cwd=tmp_path)
+    more = ["--half", "--serving-only", "--confidence=0.7", "--no-groups"]
+    result = oodguard("fit", "photos", "-o", ".//one/", *options, *more, cwd=tmp_path)
     assert "Report" in result.stdout, result.stderr
+    assert "ccuracy" not in result.stdout + (tmp_path / "one.report.html").read_text()
+    guard = Guard.load(tmp_path / "one")
+    assert (guard.calibration.confidence, len(guard.calibration.scores)) == (0.7, 24)
+    assert not any(map(guard.bundle.has, (WEIGHTS, FEATURES)))
     verdict = Guard.load(tmp_path / "one").predict(scene(5))
     assert (verdict.label, verdict.confidence, verdict.model) == ("only", 1, "one")
+
+
+def test_a_gradient_step_is_taken_for_the_final_layer_alone(tmp_path):
+    data = write_classes(tmp_path / "photos", {"a": 30, "b": 30})
+    summary = fit(None, data, tmp_path / "out", detector="mahalanobis-preprocessed", **TINY)
+    guard, network = Guard.load(tmp_path / "out"), restore_guard(summary.bundle)
+    detector = network.scoring_head.detector
+    assert (len(network.scoring_head.widths), len(detector.by_layer)) == (2, 1)
+
+    def distance(images):
+        return detector.by_layer[0](network.features(images).layers[-1])
+
+    pixels = np.stack([decode(image, guard.manifest.input) for image in (scene(7), speckle(0))])
+    images = to_images(torch.from_numpy(pixels)).requires_grad_()
+    (gradient,) = torch.autograd.grad(distance(images).sum(), images)
+    expected = distance(images.detach() - detector.step * gradient.sign())
+    assert guard.engine.run(pixels)[1] == pytest.approx(expected.numpy(), rel=0.01)
+    assert guard.predict(speckle(0)).rejected
+
+
+def test_a_weight_too_large_for_half_precision_keeps_its_own():
+    tensors = {"large": torch.full((2, 2), 1e6), "small": torch.ones(2, 2)}
+    stored = load(weights_file(tensors, half=True))
+    assert (stored["large"].max(), stored["small"].dtype) == (1e6, torch.float16)
+
+
+def test_fit_shows_its_options_and_checks_them(tmp_path):
+    assert inspect.signature(fit).parameters["preset"].default == "best"
+    with pytest.raises(TypeError, match="presett"):
+        fit(None, "photos", tmp_path / "out", presett="fast")
+    with pytest.raises(UsageError, match="--size must be at least 8"):
+        fit(None, "photos", tmp_path / "out", size=4)
 
 
 def test_a_graph_whose_score_depends_on_the_batch_is_refused():

@@ -12,7 +12,7 @@ from torch import nn
 from oodguard_training.objectives import OBJECTIVES
 from oodguard_training.objectives.base import Batch
 from oodguard_training.objectives.sentinel import Sentinel
-from oodguard_training.trainer.recipe import paper_recipe
+from oodguard_training.train.recipe import paper_recipe
 
 CLASSES = 3
 LABELS = np.array([0, 2, 1, 1])
@@ -43,7 +43,7 @@ class Case:
         return self.objective.loss(self.network, batch or self.batch, weight).item()
 
     def score(self):
-        logits, score = self.objective.judge(self.network, self.batch.inliers)
+        logits, score = self.objective.logits_and_score(self.network, self.batch.inliers)
         assert logits.shape == (4, CLASSES)
         return score.detach().numpy()
 
@@ -98,7 +98,7 @@ def test_sofl_keeps_a_predicted_reject_class_and_otherwise_draws_one():
 def test_rowl_adds_the_loss_of_an_attacked_copy_of_every_image():
     case = Case("rowl")
     torch.manual_seed(0)
-    batch = case.objective.perturb(case.network, case.batch, case.recipe, None)
+    batch = case.objective.perturb(case.network, case.batch, case.recipe.attack, None)
     clean, attacked = batch.inliers.numpy().reshape(2, 10, 3, 2, 2)
     labels = [*LABELS, *[CLASSES] * 6]
     losses = [-np.log(case.probabilities(x)[range(10), labels]).mean() for x in (clean, attacked)]

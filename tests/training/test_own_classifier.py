@@ -18,11 +18,15 @@ from oodguard.errors import UsageError
 from oodguard.folders import find_images
 from oodguard.images import InputSpec, decode
 from oodguard_training.attacks import classifier as attacks
+from oodguard_training.evaluate import EvalConfig
+from oodguard_training.evaluate.adversarial import adversarial
+from oodguard_training.evaluate.sets import ImageSet
+from oodguard_training.export.editing import cpu_session
+from oodguard_training.export.gradients import trace_with_gradients
+from oodguard_training.export.tracing import ExportError, trace
 from oodguard_training.fitting.add_class import add_class
-from oodguard_training.graphs.editing import cpu_session
-from oodguard_training.graphs.gradients import trace_with_gradients
-from oodguard_training.graphs.tracing import ExportError, trace
-from oodguard_training.networks.preprocessing import IMAGENET, Normalise
+from oodguard_training.guards.base import Stages, TorchGuard
+from oodguard_training.models.normalisation import IMAGENET, Normalise
 from oodguard_training.tensors import to_images
 from tests.support.pictures import encode, scene, write_classes
 from tests.support.processes import oodguard
@@ -141,7 +145,7 @@ def test_gradients_in_the_graph_match_autograd_on_mobile_and_transformer_blocks(
         timm.models.vision_transformer.Block(16, 2),
     )
     images = torch.rand(1, 3, 21, 21)
-    graph = trace_with_gradients(module, images, "images", ["gradient"])
+    graph = trace_with_gradients(module, {"images": images}, ["gradient"])
     [gradient] = cpu_session(graph).run(None, {"images": images.numpy()})
     assert gradient == pytest.approx(module(images).numpy(), abs=1e-4)
 
@@ -149,7 +153,7 @@ def test_gradients_in_the_graph_match_autograd_on_mobile_and_transformer_blocks(
 def test_a_gradient_that_cannot_be_exported_is_refused_by_name():
     with pytest.raises(ExportError, match=r"aten\.adaptive_max_pool2d"):
         trace_with_gradients(
-            InputGradient(nn.AdaptiveMaxPool2d(3)), torch.rand(1, 3, 8, 8), "x", ["y"]
+            InputGradient(nn.AdaptiveMaxPool2d(3)), {"x": torch.rand(1, 3, 8, 8)}, ["y"]
         )
 
 
@@ -163,7 +167,7 @@ def test_an_onnx_file_keeps_its_predictions_and_takes_new_classes(model, data, t
     wrapped = nn.Sequential(ChannelsLast(), model, nn.Softmax(1))
     # The names are those of our own graph, to show that they cannot clash.
     onnx.save(
-        trace(wrapped, torch.rand(batch, 32, 32, 3), "pixels", ["features"]), tmp_path / "m.onnx"
+        trace(wrapped, {"pixels": torch.rand(batch, 32, 32, 3)}, ["features"]), tmp_path / "m.onnx"
     )
     oodguard_training.fit(tmp_path / "m.onnx", data, tmp_path / "out")
     assert_guards(tmp_path / "out", model, data)
@@ -191,19 +195,48 @@ def test_an_architecture_with_weights_from_the_command_line(data, tmp_path):
     assert result.returncode == 0, result.stderr
     assert_guards(tmp_path / "out", model, data, separates=False)
 
-    (tmp_path / "strangers").mkdir()
-    for seed in range(5):
-        scene(5000 + seed).save(tmp_path / "strangers" / f"{seed}.png")
     result = oodguard(
         *("evaluate", "out", "--id", data / "val", "--reference", data / "train"),
         *("--family=adversarial", "--steps=2", "--json=figures.json"),
-        *("--ood", tmp_path / "strangers", "--report=report.html"),
+        "--report=report.html",
         cwd=tmp_path,
     )
     assert "Mahalanobis, unknown" in result.stdout, result.stderr
     assert "Mahalanobis, unknown" in (tmp_path / "report.html").read_text()
     rows = json.loads((tmp_path / "figures.json").read_text())["adversarial"]
     assert [row["attack"] for row in rows] == ["FGSM", "BIM", "DeepFool", "CW"]
+
+
+def test_the_adversarial_family_tells_fgsm_from_noise_and_counts_only_fooled_photos(tmp_path):
+    """The label hangs on a faint grid of dots, so FGSM must draw it, which no noise does."""
+    grid = (torch.arange(32)[:, None] + torch.arange(32)) % 2 * 2.0 - 1
+
+    class Dots(TorchGuard):
+        def logits(self, images):
+            lead = 100 * ((images * grid).mean((1, 2, 3)) - 0.03)
+            return torch.stack([-lead, lead], dim=1)
+
+        def forward(self, images):
+            return self.logits(images), -self.logits(images)[:, 1]
+
+        def stages(self, spec):
+            return Stages([], lambda images: [(images * grid).mean((2, 3))])
+
+    write_classes(tmp_path, {"a": 60, "b": 6})  # The photos of b are misclassified as they are.
+    photos, effort = ImageSet.draw("id", tmp_path, EvalConfig()), EvalConfig(steps=1)
+    rows = adversarial(Dots(), SPEC, ["a", "b"], photos, photos, effort, torch.device("cpu"))
+    fgsm, bim, _, cw = rows
+    assert (fgsm.triples, bim.triples, cw.triples) == (60, 60, 0)
+    assert (fgsm.auroc["mahalanobis_known"], bim.auroc["mahalanobis_unknown"]) == (1, 1)
+    assert fgsm.auroc["lid_known"] > 0.95
+    assert fgsm.auroc["bundle"] == 0
+    assert set(cw.auroc.values()) == {None}
+
+
+def test_weights_are_refused_where_they_would_be_ignored(model, data, tmp_path):
+    for classifier in (model, tmp_path / "m.onnx"):
+        with pytest.raises(UsageError, match="--weights goes with an architecture"):
+            oodguard_training.fit(classifier, data, tmp_path / "out", weights="best.pt")
 
 
 def test_a_pickle_with_code_is_never_run(data, tmp_path):

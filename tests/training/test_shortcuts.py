@@ -1,6 +1,7 @@
 """Faster graphs: each against torch or a worked example, and the trial that lets them in."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -15,22 +16,25 @@ from oodguard.bundle.files import CUDA_HALF, MODEL
 from oodguard.images import InputSpec, decode
 from oodguard.runtime.engine import Engine
 from oodguard.runtime.variants import probe_fault
-from oodguard_training import caching, fit
-from oodguard_training.data import read_dataset
+from oodguard_training import fit
+from oodguard_training.data import feature_cache as caching
+from oodguard_training.data.dataset import read_dataset
+from oodguard_training.data.photos import pixels_of
+from oodguard_training.export.optimize.precision import in_half
+from oodguard_training.export.optimize.token_merging import is_plain_transformer, merge
 from oodguard_training.fitting import trial
 from oodguard_training.fitting.add_class import add_class
-from oodguard_training.fitting.job import fastest_extractor
-from oodguard_training.fitting.options import FitOptions
-from oodguard_training.fitting.trial import ALLOWED_LOSS, MOST_BLUR, blur, losses
-from oodguard_training.graphs.precision import in_half
-from oodguard_training.networks.extraction import Extractor
-from oodguard_training.networks.merging import is_plain_transformer, merge
-from oodguard_training.networks.preprocessing import IMAGENET
-from oodguard_training.networks.shortcuts import faster_trunks
-from oodguard_training.networks.sources import Backbone
-from oodguard_training.networks.tapped import tap, torch_trunk
+from oodguard_training.fitting.config import FitConfig
+from oodguard_training.fitting.extraction import FeatureRunner
+from oodguard_training.fitting.networks import Backbone
+from oodguard_training.fitting.run import fastest_runner
+from oodguard_training.fitting.shortcuts import faster_extractors
+from oodguard_training.fitting.trial import ALLOWED_LOSS, MOST_DISPLACEMENT, displacement, losses
+from oodguard_training.guards.weights import restore_guard
+from oodguard_training.models.extractor import export_extractor
+from oodguard_training.models.hooks import tap
+from oodguard_training.models.normalisation import IMAGENET
 from oodguard_training.progress import Stopwatch
-from oodguard_training.restore import restore_guard
 from oodguard_training.tensors import to_images
 from tests.support.pictures import scene, write_classes
 
@@ -39,20 +43,20 @@ PIXELS = np.stack([decode(scene(seed), SPEC) for seed in range(8)])
 VIT = {"preset": "balanced", "size": 112, "detector": "mahalanobis"}
 
 
-def trunk_of(model, rule=IMAGENET):
+def extractor_of(model, rule=IMAGENET):
     network = tap(model, rule, SPEC, "detail", is_classifier=False)
     recipe = {"name": "unused"}
-    return torch_trunk(network, SPEC, PIXELS, is_classifier=False, model_recipe=recipe)
+    return export_extractor(network, SPEC, PIXELS, is_classifier=False, model_recipe=recipe)
 
 
-def in_torch(trunk):
-    return trunk.network(to_images(torch.from_numpy(PIXELS)))
+def in_torch(extractor):
+    return extractor.network(to_images(torch.from_numpy(PIXELS)))
 
 
-def in_one_batch(trunk):
-    extract = Extractor(trunk, "cpu")
-    extract.engine.max_batch = len(PIXELS)
-    return extract([PIXELS])
+def in_one_batch(extractor):
+    runner = FeatureRunner(extractor, "cpu")
+    runner.engine.max_batch = len(PIXELS)
+    return runner([PIXELS])
 
 
 def small_transformer(**options):
@@ -66,16 +70,16 @@ def small_transformer(**options):
 
 @pytest.fixture(scope="module")
 def transformers():
-    exact = trunk_of(small_transformer(init_values=0.5))
-    return exact, *faster_trunks(exact, PIXELS)
+    exact = extractor_of(small_transformer(init_values=0.5))
+    return exact, *faster_extractors(exact, PIXELS)
 
 
 @pytest.mark.parametrize("options", [{"init_values": 0.5}, {"qkv_bias": False, "bgr": True}])
 def test_the_written_transformer_computes_what_timm_does(options):
     rule = replace(IMAGENET, bgr=options.pop("bgr", False))
-    trunk = trunk_of(small_transformer(**options), rule)
-    assert "MultiHeadAttention" in {node.op_type for node in trunk.graph.graph.node}
-    assert in_one_batch(trunk) == pytest.approx(in_torch(trunk), abs=1e-4)
+    extractor = extractor_of(small_transformer(**options), rule)
+    assert "MultiHeadAttention" in {node.op_type for node in extractor.graph.graph.node}
+    assert in_one_batch(extractor) == pytest.approx(in_torch(extractor), abs=1e-4)
 
 
 @pytest.mark.parametrize("options", [{"global_pool": "avg"}, {"reg_tokens": 2}, {"qk_norm": True}])
@@ -91,29 +95,31 @@ def test_merging_averages_the_likest_pair_by_size():
 
 
 def test_shortcuts_stay_close_to_their_torch_twins_in_every_precision(transformers):
-    assert [trunk.shortcuts for trunk in transformers[1:]] == [
+    assert [extractor.shortcuts for extractor in transformers[1:]] == [
         ("24 tokens merged", "int8"),
         ("16 tokens merged", "int8"),
         ("int8",),
     ]
-    for trunk in transformers[1:]:
-        for graph in (trunk.graph, trunk.twin, in_half(trunk.twin)):
-            rows = in_one_batch(replace(trunk, graph=graph))
-            assert functional.cosine_similarity(rows, in_torch(trunk)).min() > 0.995
+    for extractor in transformers[1:]:
+        for graph in (extractor.graph, extractor.float_graph, in_half(extractor.float_graph)):
+            rows = in_one_batch(replace(extractor, graph=graph))
+            assert functional.cosine_similarity(rows, in_torch(extractor)).min() > 0.995
 
 
 def test_an_integer_graph_gives_an_image_the_same_features_in_any_batch(transformers):
-    trunk = transformers[1]
-    assert Extractor(trunk, "cpu")(PIXELS[:, None]) == pytest.approx(in_one_batch(trunk), abs=1e-5)
+    extractor = transformers[1]
+    assert FeatureRunner(extractor, "cpu")(PIXELS[:, None]) == pytest.approx(
+        in_one_batch(extractor), abs=1e-5
+    )
 
 
 def test_dense_convolutions_get_int8_and_depthwise_ones_do_not():
     torch.manual_seed(0)
-    [fast] = faster_trunks(trunk_of(timm.create_model("resnet10t", num_classes=0)), PIXELS)
+    [fast] = faster_extractors(extractor_of(timm.create_model("resnet10t", num_classes=0)), PIXELS)
     assert "QuantizeLinear" in {node.op_type for node in fast.graph.graph.node}
     assert functional.cosine_similarity(in_one_batch(fast), in_torch(fast)).min() > 0.99
-    mobile = trunk_of(timm.create_model("test_efficientnet", num_classes=0))
-    assert not list(faster_trunks(mobile, PIXELS))
+    mobile = extractor_of(timm.create_model("test_efficientnet", num_classes=0))
+    assert not list(faster_extractors(mobile, PIXELS))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -133,7 +139,11 @@ def test_the_trial_sees_drowned_detail_where_the_classes_stay_apart():
     exact = torch.randn(4, 64)[labels] + 0.02 * torch.randn(128, 64)
     noisy = exact + 0.05 * torch.randn(128, 64)
     assert losses(exact, noisy, labels).max() <= ALLOWED_LOSS
-    assert blur(exact, noisy) > MOST_BLUR > blur(exact, exact + 0.005 * torch.randn(128, 64))
+    assert (
+        displacement(exact, noisy)
+        > MOST_DISPLACEMENT
+        > displacement(exact, exact + 0.005 * torch.randn(128, 64))
+    )
 
 
 @pytest.fixture(scope="module")
@@ -143,9 +153,7 @@ def photos(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fitted(photos, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trial, "ALLOWED_LOSS", 1)
-        return fit(None, photos, tmp_path_factory.mktemp("models") / "quick", **VIT)
+    return fit(None, photos, tmp_path_factory.mktemp("models") / "quick", **VIT)
 
 
 def test_gamma_is_calibrated_on_the_integer_graph_that_ships(fitted):
@@ -179,35 +187,60 @@ def test_the_probes_notice_integer_products_that_go_wrong(fitted):
 
 
 def test_the_restored_guard_merges_tokens_as_the_graph_does(fitted):
-    network = restore_guard(fitted.bundle).network
-    assert f"{sum(network.merging)} tokens merged" in fitted.shortcuts
+    pixels = pixels_of(fitted.dataset.calibration, fitted.bundle.manifest.input)
+    served = torch.from_numpy(Guard(fitted.bundle, "cpu").engine.outputs(pixels)["embedding"])
+    restored = restore_guard(fitted.bundle)
+
+    def embedding():
+        final = restored.features(to_images(torch.from_numpy(pixels))).layers[-1]
+        return functional.normalize(final)
+
+    merged = embedding()
+    for block in restored.network.model.blocks:
+        del block.forward
+    whole = embedding()
+    # int8 moves the features further than merging does, but not in its direction.
+    by_merging = (merged - whole).flatten()
+    assert (served - whole).flatten() @ by_merging / by_merging.square().sum() > 0.6
 
 
-def test_a_second_fit_reuses_the_features(fitted, photos, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(trial, "ALLOWED_LOSS", 1)
+def test_a_second_fit_reuses_the_features(fitted, photos, tmp_path, monkeypatch):
+    computed, rows_of = [], caching.FeatureCache.rows_of
+
+    def counted(cache, wanted, run, *rest):
+        return rows_of(cache, wanted, lambda batch: computed.extend(batch) or run(batch), *rest)
+
+    monkeypatch.setattr(caching.FeatureCache, "rows_of", counted)
     again = fit(None, photos, tmp_path / "again", **VIT | {"detector": "knn"})
-    assert again.shortcuts == fitted.shortcuts
-    assert "to do" not in capsys.readouterr().err.partition("Exporting")[2]
+    assert (again.shortcuts, computed) == (fitted.shortcuts, [])
 
 
 @pytest.mark.parametrize(("allowed", "exact"), [(-1, False), (1, True)])
 def test_a_loss_or_exact_keeps_shortcuts_out(photos, tmp_path, monkeypatch, allowed, exact):
     monkeypatch.setattr(trial, "ALLOWED_LOSS", allowed)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    source = Backbone(FitOptions(size=42, exact=exact, cache=False))
+    source = Backbone(FitConfig(size=42, exact=exact, cache=False))
     train = read_dataset(photos, source.spec).train
-    extract = fastest_extractor(source, train, Stopwatch())
-    assert extract.photos(train, "Features").shape == (len(train), 768)
-    assert not extract.trunk.shortcuts
+    runner = fastest_runner(source, train, Stopwatch())
+    assert runner.photos(train, "Features").shape == (len(train), 768)
+    assert not runner.extractor.shortcuts
     assert not (tmp_path / "cache").exists()
 
 
-def test_the_cache_survives_damage_and_stays_bounded(tmp_path, monkeypatch):
+def test_the_cache_is_private_and_bounded_and_never_trusts_a_damaged_file(tmp_path, monkeypatch):
     monkeypatch.setattr(caching, "LARGEST_CACHE_BYTES", 10_000)
-    (tmp_path / "first.features").write_bytes(b"cut short")
-    for key in ("first", "second", "third"):
+    photo = SimpleNamespace(digest=2**64 - 1)
+
+    def cached(key, value):
         cache = caching.FeatureCache(tmp_path, key)
-        cache.rows[2**64 - 1] = torch.arange(1000.0)
-        cache.save()
-    assert caching.FeatureCache(tmp_path, "third").rows[2**64 - 1].tolist() == list(range(1000))
-    assert len(list(tmp_path.iterdir())) == 2
+        [row] = cache.rows_of([photo], lambda _: np.full((1, 1000), value, np.float32), 1, "")
+        return set(row.tolist())
+
+    (tmp_path / "first.features").write_bytes(b"cut short")
+    assert [cached(key, 1) for key in ("first", "second", "third")] == [{1}] * 3
+    assert cached("third", 2) == {1}
+    assert [file.stat().st_mode & 0o077 for file in tmp_path.iterdir()] == [0, 0]
+    content = bytearray((tmp_path / "third.features").read_bytes())
+    content[-1000] ^= 1
+    (tmp_path / "third.features").write_bytes(content)
+    assert cached("third", 3) == {3}

@@ -19,16 +19,24 @@ from oodguard import Guard
 from oodguard.errors import UsageError
 from oodguard.images import InputSpec
 from oodguard_training.commands import train as command
+from oodguard_training.data import named_sets, pools
+from oodguard_training.data.photos import Photo, read_photos
+from oodguard_training.data.pixel_cache import cached_pixels
+from oodguard_training.data.sources import Entry
+from oodguard_training.guards.weights import restore_guard
+from oodguard_training.metrics import auroc
 from oodguard_training.objectives import OBJECTIVES
-from oodguard_training.restore import restore_guard
-from oodguard_training.train import plan, read_material, train, train_stage
-from oodguard_training.trainer import cache, loop, sources
-from oodguard_training.trainer.feed import take
-from oodguard_training.trainer.plan import Request
-from oodguard_training.trainer.team import Team
+from oodguard_training.tensors import to_pixels
+from oodguard_training.train import loop
+from oodguard_training.train.config import Method, TrainConfig
+from oodguard_training.train.distributed import ALONE
+from oodguard_training.train.feed import take
+from oodguard_training.train.run import plan, read_data, train, train_stage
+from oodguard_training.transforms.augmentation import smooth_noise
+from oodguard_training.transforms.randomness import Draw
 
-ALONE = Team(torch.device("cpu"))
 COLOURS = {"red": (200, 50, 50), "green": (50, 200, 50), "blue": (50, 50, 200)}
+COLOURS["olive"] = (125, 125, 50)
 
 
 def paint(folder, colour, count, seed):
@@ -53,8 +61,8 @@ def request_for(folders, tmp_path):
     def build(method="atom", **options):
         pool = () if OBJECTIVES[method].outliers != "required" else (folders / "outliers",)
         usual = {"outliers": pool, "network": "tiny", "size": 16, "epochs": 6, "batch_size": 16}
-        options = usual | {"cache": folders / "cache", "device": "cpu"} | options
-        return Request(method, folders / "photos", tmp_path / "bundle", **options)
+        options = usual | {"cache": folders / "cache", "device": "cpu", "groups": False} | options
+        return TrainConfig(method, folders / "photos", tmp_path / "bundle", **options)
 
     return build
 
@@ -67,10 +75,19 @@ def test_every_method_learns_and_is_served(method, request_for, tmp_path):
     photos = paint(tmp_path / "fresh", "red", 10, seed=7)
     verdicts = [guard.predict(photo) for photo in photos]
     assert [verdict.label for verdict in verdicts] == ["red"] * 10
+    strangers = [guard.predict(photo) for photo in paint(tmp_path / "other", "blue", 10, seed=8)]
     # CCU's mixtures explain these outliers on their own, which leaves its classifier untaught.
     if request.outliers and method != "ccu":
-        strangers = paint(tmp_path / "strangers", "blue", 10, seed=8)
-        assert sum(guard.predict(photo).rejected for photo in strangers) >= 9
+        assert sum(verdict.rejected for verdict in strangers) >= 9
+    else:
+        inside = paint(tmp_path / "red", "red", 50, seed=9)
+        # Between the two classes, even a network that was shown no outlier is unsure.
+        outside = paint(tmp_path / "olive", "olive", 50, seed=9)
+        if method in ("ceda", "acet"):
+            draw = Draw(torch.Generator().manual_seed(9), ALONE.device)
+            outside = to_pixels(smooth_noise(draw.uniform((50, 3, 16, 16)), draw))
+        scores = ([v.ood_score for v in guard.predict_many(side)] for side in (inside, outside))
+        assert auroc(*scores) > 0.8
     pixels = np.stack([Image.open(photo) for photo in photos])
     scores = restore_guard(bundle)(take(pixels, np.arange(10)) / 255)[1]
     assert scores.tolist() == pytest.approx([v.ood_score for v in verdicts], abs=1e-3)
@@ -81,7 +98,7 @@ def test_a_sentinel_is_joined_into_the_served_graph(request_for, folders):
     request = request_for("standard", outliers=(folders / "outliers",), sentinel_epochs=8)
     published = train(replace(request, half=True))
     strangers = np.stack([Image.open(path) for path in folders.glob("outliers/blue/*")])
-    served = published.engine.run(strangers[:8])[1]
+    served = Guard(published.bundle).engine.run(strangers[:8])[1]
     restored = restore_guard(published.bundle)(take(strangers, np.arange(8)) / 255)[1]
     assert served == pytest.approx(restored.numpy(), abs=0.1)
     assert (served >= published.bundle.manifest.calibration.threshold).all()
@@ -93,11 +110,11 @@ def test_a_sentinel_is_joined_into_the_served_graph(request_for, folders):
 )
 def test_a_killed_run_resumes_to_the_same_weights(method, recipe, request_for, monkeypatch):
     request = request_for(method, recipe=recipe, epochs=1)
-    material = read_material(request)
-    (stage,) = plan(request, material)
+    data = read_data(request)
+    (stage,) = plan(request, data)
     stage = replace(stage, recipe=replace(stage.recipe, round_steps=2))
     elsewhere = replace(request, checkpoints=request.output.with_name("unbroken"))
-    unbroken = train_stage(stage, elsewhere, material, ALONE)
+    unbroken = train_stage(stage, elsewhere, data, ALONE)
     save, saved = loop.save_checkpoint, []
 
     def save_and_die(path, step, *state):
@@ -109,8 +126,8 @@ def test_a_killed_run_resumes_to_the_same_weights(method, recipe, request_for, m
     expected = [2, 4, 6] * (2 if stage.recipe.plain_epochs else 1)
     for _ in expected:
         with pytest.raises(KeyboardInterrupt):
-            train_stage(stage, request, material, ALONE)
-    resumed = train_stage(stage, request, material, ALONE)
+            train_stage(stage, request, data, ALONE)
+    resumed = train_stage(stage, request, data, ALONE)
     assert saved == expected
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=0, rtol=0)
 
@@ -118,8 +135,8 @@ def test_a_killed_run_resumes_to_the_same_weights(method, recipe, request_for, m
 def test_another_recipe_does_not_resume_from_this_one(request_for, tmp_path):
     for rate in (0.01, 0.02):
         request = request_for("oe", epochs=0.1, learning_rate=rate, checkpoints=tmp_path / "kept")
-        material = read_material(request)
-        train_stage(plan(request, material)[0], request, material, ALONE)
+        data = read_data(request)
+        train_stage(plan(request, data)[0], request, data, ALONE)
     first, second = (load_file(file) for file in (tmp_path / "kept").iterdir())
     assert not torch.equal(first["model/network.head.bias"], second["model/network.head.bias"])
 
@@ -127,23 +144,24 @@ def test_another_recipe_does_not_resume_from_this_one(request_for, tmp_path):
 WORKER = """
 import sys, torch
 from pathlib import Path
-from oodguard_training import train as job
-from oodguard_training.trainer.mining import mine
+from oodguard_training.train import run as job
+from oodguard_training.train.mining import mine
 from safetensors.torch import save_model
 
 root, out = map(Path, sys.argv[1:])
 train_stage = job.train_stage
 
-def observed(stage, request, material, team):
-    levels = (4 * team.rank + torch.arange(4)).byte().view(4, 1, 1, 1)
-    kept = mine([levels], torch.flatten, keep=2, quantile=0.125, team=team)
-    (out / f"mined{team.rank}").write_text(str(kept.flatten().tolist()))
-    guard = train_stage(stage, request, material, team)
-    save_model(guard.network.head, out / f"head{team.rank}")
+def observed(stage, request, data, context):
+    levels = (4 * context.rank + torch.arange(4)).byte().view(4, 1, 1, 1)
+    kept = mine([levels], torch.flatten, keep=2, quantile=0.125, context=context)
+    (out / f"mined{context.rank}").write_text(str(kept.flatten().tolist()))
+    guard = train_stage(stage, request, data, context)
+    save_model(guard.network.head, out / f"head{context.rank}")
     return guard
 
 job.train_stage = observed
-job.train(job.Request("atom", root / "photos", out / "bundle", (root / "outliers",), device="cpu",
+job.train(job.TrainConfig("atom", root / "photos", out / "bundle", (root / "outliers",),
+                          device="cpu",
                       network="tiny", size=16, epochs=6, batch_size=16, cache=out / "cache"))
 """
 
@@ -158,7 +176,7 @@ def test_two_processes_mine_and_train_together(folders, tmp_path):
         environment["GLOO_SOCKET_IFNAME"] = "lo"
     arguments = [*torchrun, *loopback, script, folders, tmp_path]
     subprocess.run(arguments, check=True, timeout=600, env=environment)
-    # Of the scores 0 to 7, the team keeps 1 to 4, whichever process holds them.
+    # Of the scores 0 to 7, mining keeps 1 to 4, whichever process holds them.
     assert [(tmp_path / f"mined{rank}").read_text() for rank in (0, 1)] == ["[1, 2, 3]", "[4]"]
     heads = [load_file(tmp_path / f"head{rank}") for rank in (0, 1)]
     torch.testing.assert_close(*heads, atol=0, rtol=0)
@@ -175,9 +193,10 @@ def test_two_processes_mine_and_train_together(folders, tmp_path):
         ({"method": "standard", "outliers": (Path(),)}, "uses no outliers"),
         ({"outliers": (Path("nowhere"),)}, "nowhere is not a folder"),
         ({"skip_outliers": Path("nowhere.txt")}, "cannot be read"),
-        ({"network": "resnet19"}, "no network called 'resnet19'"),
+        ({"network": "resnet19"}, "no model named resnet19"),
+        ({"network": "resnet18.bogus", "outliers": (Path("nowhere"),)}, "Did you mean resnet18"),
         ({"pretrained": True}, "no pretrained weights"),
-        ({"size": 4}, "at least 16 px"),
+        ({"size": 4}, "--size must be at least 16"),
         ({"epochs": 0}, "epochs must be above 0"),
         ({"quantile": 0.9}, "from 0 to 0.5"),
         ({"method": "oe", "quantile": 0.1}, "does not mine"),
@@ -197,29 +216,58 @@ def test_refuses_to_train_against_its_own_photos_or_over_other_files(request_for
 
 
 def test_the_command_offers_every_method_and_every_setting():
-    assert get_args(command.Method) == tuple(OBJECTIVES)
-    assert set(inspect.signature(command.train).parameters) == {f.name for f in fields(Request)}
+    assert get_args(Method) == tuple(OBJECTIVES)
+    assert set(inspect.signature(command.train).parameters) == {f.name for f in fields(TrainConfig)}
 
 
-def test_the_cache_decodes_once_skips_broken_files_and_notices_changes(tmp_path, monkeypatch):
+def test_the_pixel_cache_is_private_written_once_and_mended(tmp_path, monkeypatch):
     paths, spec = paint(tmp_path / "pool", "red", 3, seed=0), InputSpec(height=16, width=16)
-    paths[1].write_bytes(b"broken")
-    pixels = cache.cached_pixels(paths, spec, tmp_path / "cache", "outliers")
+    photos = read_photos([Entry(path, "", "") for path in paths], spec)[0]
+    expected = [Image.open(path) for path in paths]
+    pixels = cached_pixels(photos, spec, tmp_path / "cache", "outliers")
     assert isinstance(pixels, np.memmap)
-    assert np.array_equal(pixels, [Image.open(paths[0]), Image.open(paths[2])])
+    assert np.array_equal(pixels, expected)
+    [file] = (tmp_path / "cache").glob("*.pixels")
+    assert file.stat().st_mode & 0o077 == file.parent.stat().st_mode & 0o077 == 0
     with monkeypatch.context() as patch:
-        patch.delattr(cache, "decode")
-        assert len(cache.cached_pixels(paths, spec, tmp_path / "cache", "outliers")) == 2
-    paths[1].write_bytes(paths[0].read_bytes())
-    assert len(cache.cached_pixels(paths, spec, tmp_path / "cache", "outliers")) == 3
+        patch.delattr(Photo, "read")
+        assert len(cached_pixels(photos, spec, tmp_path / "cache", "outliers")) == 3
+    file.write_bytes(bytes(pixels.nbytes))
+    assert np.array_equal(cached_pixels(photos, spec, tmp_path / "cache", "outliers"), expected)
 
 
-def test_listed_outlier_folders_are_left_out(tmp_path):
+@pytest.mark.parametrize("line", ["café", "Café/", "cafe\u0301", "./café/images", "café\\images"])
+def test_listed_outlier_folders_are_left_out(tmp_path, line):
     kept = paint(tmp_path / "pool/blue/images", "blue", 2, seed=0)
-    paint(tmp_path / "pool/red/images", "red", 2, seed=0)
-    (tmp_path / "skip.txt").write_text("# overlap\nred  # one of ours\npool\n")
-    pool = sources.read_pool([tmp_path / "pool"], tmp_path / "skip.txt", None, tmp_path)
+    paint(tmp_path / "pool/cafe\u0301/images", "red", 2, seed=0)
+    (tmp_path / "skip.txt").write_text(f"# overlap\n{line}  # one of ours\n", encoding="utf-8")
+    pool = pools.list_pool([tmp_path / "pool"], tmp_path / "skip.txt", None, tmp_path)
     assert pool.outliers == kept
+    (tmp_path / "skip.txt").write_text("caff\n")
+    with pytest.raises(UsageError, match="no outliers are in: caff"):
+        pools.list_pool([tmp_path / "pool"], tmp_path / "skip.txt", None, tmp_path)
+
+
+def test_copies_of_calibration_photos_are_never_outliers(request_for, folders, tmp_path):
+    strangers = paint(tmp_path / "pool", "blue", 9, seed=30)
+    for number, own in enumerate(folders.glob("photos/*/*")):
+        copy = Image.open(own).resize((64, 64)) if number % 2 else Image.open(own)
+        copy.save(tmp_path / "pool" / f"copy{number}.png")
+    outliers = read_data(request_for(outliers=(tmp_path / "pool",))).training.outliers
+    assert np.array_equal(outliers, [Image.open(path) for path in strangers])
+
+
+def test_train_takes_the_options_that_fit_does(request_for, tmp_path):
+    for seed, name in enumerate(["red", "green"]):
+        paint(tmp_path / "field" / name, name, 30, seed=40 + seed)
+    options = {"calibration": tmp_path / "field", "confidence": 0.95, "max_error": 0.1}
+    summary = train(request_for("standard", serving_only=True, **options))
+    calibration = summary.bundle.calibration
+    assert (len(summary.dataset.train), len(calibration.scores)) == (120, 60)
+    assert calibration.threshold > calibration.scores.max()
+    assert calibration.errors.max_error == 0.1
+    assert not summary.bundle.has("weights.safetensors")
+    assert "It lets in" in summary.report_path.read_text()
 
 
 @pytest.mark.parametrize("text", ["red/ruby  # ours\n", "\ufeff red / ruby \r\n\r\n"])
@@ -230,16 +278,16 @@ def test_adopted_photos_are_trained_on_but_never_calibrate(text, request_for, fo
         shutil.copy(own, tmp_path / "pool/ruby" / own.name)
     (tmp_path / "adopt.txt").write_bytes(text.encode())
     request = request_for(outliers=(tmp_path / "pool",), adopt_outliers=tmp_path / "adopt.txt")
-    material, plain = read_material(request), read_material(request_for()).dataset
-    dataset = material.dataset
-    assert len(material.training.outliers) == 5
+    data, plain = read_data(request), read_data(request_for()).dataset
+    dataset = data.dataset
+    assert len(data.training.outliers) == 5
     assert [p.path for p in dataset.calibration] == [p.path for p in plain.calibration]
     # Copies of the user's own photos stay out, or calibration photos would be trained on.
     gained = [photo for photo in dataset.train if photo.path.is_relative_to(tmp_path)]
     assert sorted(photo.path for photo in gained) == adopted
     assert {dataset.classes[photo.label] for photo in gained} == {"red"}
     assert {photo.digest for photo in gained} <= dataset.fitted
-    assert len(material.training.pixels) == len(plain.train) + 30
+    assert len(data.training.pixels) == len(plain.train) + 30
 
 
 @pytest.mark.parametrize(
@@ -270,8 +318,8 @@ def test_a_named_set_is_unpacked_once_and_gives_only_training_outliers(tmp_path,
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("torchvision.datasets.CIFAR10", Download)
-    folder = sources.locate(Path("cifar10"), tmp_path / "cache")
+    folder = named_sets.locate(Path("cifar10"), tmp_path / "cache")
     files = {path.relative_to(folder).as_posix() for path in folder.rglob("*.png")}
     assert files == {"train/cat/0.png", "train/dog/1.png", "test/cat/0.png"}
     monkeypatch.delattr("torchvision.datasets.CIFAR10")
-    assert len(sources.read_pool([Path("cifar10")], None, None, tmp_path / "cache").outliers) == 2
+    assert len(pools.list_pool([Path("cifar10")], None, None, tmp_path / "cache").outliers) == 2

@@ -12,29 +12,31 @@ from hypothesis import strategies as st
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
-from oodguard_training.architectures.guards import SENTINEL_HANDICAP, build_guard
-from oodguard_training.architectures.network import Network, soften
-from oodguard_training.attacks.randomness import Draw
-from oodguard_training.trainer.adversary import Adversary
-from oodguard_training.trainer.augmentation import (
+from oodguard_training.attacks.adversary import Adversary, TrainingAttack
+from oodguard_training.guards.trained import SENTINEL_HANDICAP, build_guard
+from oodguard_training.models.trainable import Network, soften
+from oodguard_training.train.config import TrainConfig
+from oodguard_training.train.distributed import DistributedContext
+from oodguard_training.train.feed import Feed, TrainingSet, stream
+from oodguard_training.train.mining import mine
+from oodguard_training.train.optimizers import (
+    build_optimizers,
+    orthogonalise,
+    rate_factor,
+    set_rates,
+)
+from oodguard_training.train.plan import plan_network, plan_stages
+from oodguard_training.train.recipe import VARIED_ATTACK, Mining, Recipe, paper_recipe
+from oodguard_training.transforms.augmentation import (
     augment,
     augment_outliers,
     compress_enlarged,
     shift,
     smooth_noise,
 )
-from oodguard_training.trainer.feed import Feed, TrainingSet, stream
-from oodguard_training.trainer.mining import informative_slice, mine
-from oodguard_training.trainer.optimizers import (
-    build_optimizers,
-    orthogonalise,
-    rate_factor,
-    set_rates,
-)
-from oodguard_training.trainer.plan import Request, plan_stages
-from oodguard_training.trainer.recipe import VARIED_ATTACK, Attack, Mining, Recipe, paper_recipe
-from oodguard_training.trainer.redrawing import REDRAWINGS
-from oodguard_training.trainer.team import Team
+from oodguard_training.transforms.mining import informative_slice
+from oodguard_training.transforms.randomness import Draw
+from oodguard_training.transforms.redrawing import REDRAWINGS
 
 CPU = torch.device("cpu")
 quick = settings(max_examples=50, deadline=None, derandomize=True)
@@ -61,7 +63,9 @@ def test_mining_slice_by_hand():
 @given(st.permutations(range(24)), st.integers(0, 6))
 def test_mining_keeps_the_images_whose_scores_are_in_the_slice(levels, eighths):
     images = torch.tensor(levels, dtype=torch.uint8).view(-1, 1, 1, 1).expand(-1, 3, 2, 2)
-    kept = mine(images.split(5), brightness, keep=6, quantile=eighths / 8, team=Team(CPU))
+    kept = mine(
+        images.split(5), brightness, keep=6, quantile=eighths / 8, context=DistributedContext(CPU)
+    )
     wanted = range(3 * eighths, 3 * eighths + 6)
     assert kept[:, 0, 0, 0].tolist() == [level for level in levels if level in wanted]
 
@@ -76,16 +80,23 @@ def test_every_photo_is_seen_once_an_epoch_whatever_the_batch(count, batch):
 def test_processes_split_a_batch_between_them(draw):
     data = TrainingSet(np.zeros((20, 16, 16, 3), np.uint8), np.arange(20))
 
-    def labels(team):
-        return Feed(data, Recipe(inliers=8), team, seed=0).inliers(3, draw)[1].tolist()
+    def labels(context):
+        return Feed(data, Recipe(batch_size=8), context, seed=0).inliers(3, draw)[1].tolist()
 
-    assert labels(Team(CPU, 0, 2)) + labels(Team(CPU, 1, 2)) == labels(Team(CPU))
+    assert labels(DistributedContext(CPU, 0, 2)) + labels(DistributedContext(CPU, 1, 2)) == labels(
+        DistributedContext(CPU)
+    )
 
 
 @pytest.mark.parametrize(("stored", "fed"), [(16, 16), (64, 32), (100, 32)])
 def test_photos_are_shrunk_to_the_recipes_side_and_never_enlarged(stored, fed, draw):
     pixels = np.full((8, stored, stored, 3), 200, np.uint8)
-    feed = Feed(TrainingSet(pixels, np.arange(8), pixels), Recipe(inliers=4, side=32), Team(CPU), 0)
+    feed = Feed(
+        TrainingSet(pixels, np.arange(8), pixels),
+        Recipe(batch_size=4, side=32),
+        DistributedContext(CPU),
+        0,
+    )
     for images in (255 * feed.inliers(0, draw)[0], *feed.outliers(0, 4, draw)):
         assert images.shape == (4, 3, fed, fed)
         assert images[:, :, fed // 2, fed // 2].float().round().unique().tolist() == [200]
@@ -93,14 +104,16 @@ def test_photos_are_shrunk_to_the_recipes_side_and_never_enlarged(stored, fed, d
 
 def test_a_fixed_pool_never_grows(draw):
     pool = np.arange(50, dtype=np.uint8).repeat(16 * 16 * 3).reshape(50, 16, 16, 3)
-    feed = Feed(TrainingSet(pool, np.arange(50), pool), Recipe(outlier_pool=5), Team(CPU), 0)
+    feed = Feed(
+        TrainingSet(pool, np.arange(50), pool), Recipe(outlier_pool=5), DistributedContext(CPU), 0
+    )
     images = torch.cat([chunk for number in range(4) for chunk in feed.outliers(number, 9, draw)])
     assert len(images[:, 0, 8, 8].unique()) == 5
 
 
 def test_the_papers_attack_leaves_half_of_the_outliers_clean(draw):
     outliers = torch.full((8, 3, 4, 4), 128, dtype=torch.uint8)
-    batch = Adversary(outliers, Attack(share=0.5), draw).next_batch(8, brightness) * 255
+    batch = Adversary(outliers, TrainingAttack(share=0.5), draw).next_batch(8, brightness) * 255
     assert torch.equal(batch[4:].round(), outliers[4:].float())
     # Five steps of 2 from a start between -8 and 8.
     assert (batch[:4].min().round(), batch[:4].max().round()) == (120, 126)
@@ -160,10 +173,10 @@ def test_inliers_get_the_traces_that_a_jpeg_thumbnail_leaves(draw):
 
 def test_the_papers_recipe_is_the_published_one():
     recipe = paper_recipe("atom", classes=10, photos=50_000)
-    assert (recipe.epochs, recipe.inliers, recipe.outliers) == (100, 64, 128)
+    assert (recipe.epochs, recipe.batch_size, recipe.outliers) == (100, 64, 128)
     assert (recipe.optimizer, recipe.learning_rate, recipe.weight_decay) == ("sgd", 0.1, 1e-4)
     assert recipe.mining == Mining(4, 0.125)
-    assert recipe.attack == Attack(share=0.5, radius=8 / 255, step=2 / 255, steps=5)
+    assert recipe.attack == TrainingAttack(share=0.5, radius=8 / 255, step=2 / 255, steps=5)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
     reference = torch.optim.lr_scheduler.MultiStepLR(optimizer, [50, 75, 90], 0.1)
     for epoch in range(100):
@@ -214,11 +227,12 @@ def test_a_stored_guard_that_does_not_ask_for_softening_gets_none(draw):
 
 @pytest.mark.parametrize(("size", "seen"), [(32, 112), (128, 128), (200, 208)])
 def test_the_default_transformer_gets_whole_patches(size, seen):
-    assert Request("standard", Path("photos"), Path("bundle"), size=size).seen_size == seen
+    config = TrainConfig("standard", Path("photos"), Path("bundle"), size=size)
+    assert plan_network(config).network_size == seen
 
 
 def test_the_default_transformer_learns_slowest_in_its_first_layers():
-    request = Request("atom", Path("photos"), Path("bundle"), (Path("pool"),))
+    request = TrainConfig("atom", Path("photos"), Path("bundle"), (Path("pool"),))
     stage = plan_stages(request, classes=3, photos=1000)[0]
     network = Network(stage.network, 4, stage.size)
     optimizers = build_optimizers(network, torch.nn.Identity(), stage.recipe)

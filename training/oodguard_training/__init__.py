@@ -12,7 +12,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 if TYPE_CHECKING:
-    from oodguard_training.fitting.job import fit
+    from oodguard_training.fitting.run import fit
 
 __all__ = ["fit"]
 
@@ -20,7 +20,7 @@ __all__ = ["fit"]
 def __getattr__(name: str) -> object:
     # Imported on first use: the CLI loads this package even where torch is not installed.
     if name == "fit":
-        from oodguard_training.fitting.job import fit
+        from oodguard_training.fitting.run import fit
 
         return fit
     raise AttributeError(f"module 'oodguard_training' has no attribute {name!r}")

@@ -72,6 +72,15 @@ def acceptance_curve(id_scores: ArrayLike, ood_scores: ArrayLike) -> tuple[Score
     return 1 - _below(inside, thresholds), _below(outside, thresholds)
 
 
+def risk_coverage(
+    wrong: NDArray[np.bool_], confidences: Scores, images: int
+) -> tuple[tuple[float, float], ...]:
+    """The share of `images` answered, and of those wrong, at up to 100 cuts on confidence."""
+    errors = wrong[np.argsort(-confidences, kind="stable")].cumsum()
+    counts = np.linspace(len(wrong), 0, min(len(wrong), 100), endpoint=False).astype(int)[::-1]
+    return tuple((int(count) / images, float(errors[count - 1] / count)) for count in counts)
+
+
 def detection(
     id_scores: ArrayLike, ood_sets: Sequence[ArrayLike], gamma: float, seed: int = 0
 ) -> Detection:

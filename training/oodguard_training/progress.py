@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from rich.console import Console
@@ -11,6 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from oodguard.text import printable
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 LOG_EVERY_SECONDS = 15
 
@@ -46,6 +47,17 @@ class Stopwatch:
 
     def __exit__(self, *_: object) -> None:
         self.seconds += time.monotonic() - self._started
+
+    def excluding(self, function: Callable[[Item], Result]) -> Callable[[Item], Result]:
+        """`function`, with its time taken off, for a call inside a `with` block."""
+
+        def untimed(argument: Item) -> Result:
+            started = time.monotonic()
+            result = function(argument)
+            self.seconds -= time.monotonic() - started
+            return result
+
+        return untimed
 
     def each(self, items: Iterator[Item]) -> Iterator[Item]:
         """Yield `items`, timing only their making."""

@@ -15,6 +15,11 @@ PROBES = "probes.npy"
 CUDA_HALF = "model.fp16.onnx"
 WEIGHTS = "weights.safetensors"
 FEATURES = "features.safetensors"
+ANSWERS = "calibration_answers.npy"
+OUTLIER_SCORES = "outlier_scores.npy"
+# Older bundles lack these, but one that lists them cannot do without them.
+REQUIRED_IF_LISTED = (PROBES, ANSWERS, OUTLIER_SCORES)
+OPTIONAL = (*REQUIRED_IF_LISTED, CUDA_HALF, WEIGHTS, FEATURES)
 
 
 def checksum(content: bytes) -> str:

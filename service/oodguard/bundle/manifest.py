@@ -22,6 +22,8 @@ class CalibrationRecord(_Section):
     confidence: float | None = None
     n: PositiveInt
     class_counts: list[int] | None = Field(None, description="Images predicted as each class.")
+    groups: PositiveInt | None = Field(None, description="Set if the n are not independent.")
+    max_error: float | None = None
 
 
 class Architecture(_Section):

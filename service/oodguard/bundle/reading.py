@@ -14,9 +14,18 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
-from oodguard.bundle.files import FITTED, MANIFEST, MODEL, PROBES, SCORES, checksum
+from oodguard.bundle.files import (
+    ANSWERS,
+    FITTED,
+    MANIFEST,
+    MODEL,
+    REQUIRED_IF_LISTED,
+    SCORES,
+    checksum,
+)
 from oodguard.bundle.manifest import FORMAT_VERSION, Manifest
 from oodguard.calibration import Calibration
+from oodguard.calibration.error_bound import ErrorBound
 from oodguard.errors import BundleError, describe_invalid
 
 _PACKAGE = Path(__file__).parents[1]
@@ -40,16 +49,21 @@ class Bundle:
         path = _locate(source)
         manifest, digest = _read_manifest(path)
         for name in {MODEL, *manifest.checksums} - {SCORES, FITTED}:
-            if name in (MODEL, PROBES) or (path / name).exists():
+            if name in (MODEL, *REQUIRED_IF_LISTED) or (path / name).exists():
                 _verify(path, manifest, name)
         record = manifest.calibration
         scores, fitted = (_array(_read_verified(path, manifest, name)) for name in (SCORES, FITTED))
-        calibration = Calibration.at_rate(scores, record.reject_rate, record.confidence)
+        calibration = Calibration.at_rate(
+            scores, record.reject_rate, record.confidence, record.groups
+        )
         if (calibration.threshold, len(scores)) != (record.threshold, record.n):
             raise BundleError(
                 f"The threshold in {path / MANIFEST} does not follow from the calibration scores. "
                 "A bundle is not for editing: change γ with `oodguard recalibrate`."
             )
+        if ANSWERS in manifest.checksums:
+            answers = _array(_read_verified(path, manifest, ANSWERS))
+            calibration = calibration.with_errors(ErrorBound(answers, record.max_error))
         return cls(path, manifest, digest, calibration, frozenset(fitted.tolist()))
 
     def has(self, name: str) -> bool:

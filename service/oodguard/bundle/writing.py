@@ -1,13 +1,13 @@
 """Writing a bundle, whole or not at all."""
 
 import os
-import secrets
 import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from oodguard.bundle.files import CUDA_HALF, FEATURES, MANIFEST, MODEL, PROBES, WEIGHTS
+from oodguard.atomic import replacing
+from oodguard.bundle.files import MANIFEST, MODEL, OPTIONAL
 from oodguard.bundle.manifest import Manifest
 from oodguard.bundle.reading import Bundle
 from oodguard.errors import BundleError
@@ -31,30 +31,18 @@ def write_bundle(
     """Write a whole bundle or nothing: it is built beside `path`, then renamed into place."""
     check_destination(path, overwrite=overwrite)
     target = path.resolve()
-    staging = target.with_name(f".{target.name}.{secrets.token_hex(4)}.new")
-    retired = staging.with_suffix(".old")
     contents = {**files, MANIFEST: (manifest.model_dump_json(indent=2) + "\n").encode()}
     try:
-        if target.exists():  # keep what the user put there, such as a model card
-            own = {*contents, WEIGHTS, FEATURES, PROBES, CUDA_HALF}
-            shutil.copytree(
-                target, staging, True, lambda folder, _: own if Path(folder) == target else ()
-            )
-        staging.mkdir(parents=True, exist_ok=True)
-        for name, content in contents.items():
-            with (staging / name).open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-        written = Bundle.open(staging)
-        if target.exists():
-            target.rename(retired)
-        staging.rename(target)
+        with replacing(target) as draft:
+            if target.exists():  # keep what the user put there, such as a model card
+                own = {*contents, *OPTIONAL}
+                shutil.copytree(
+                    target, draft, True, lambda folder, _: own if Path(folder) == target else ()
+                )
+            draft.mkdir(exist_ok=True)
+            for name, content in contents.items():
+                (draft / name).write_bytes(content)
+            written = Bundle.open(draft)
     except OSError as error:
         raise BundleError(f"{path} cannot be written: {error}.") from error
-    finally:
-        if retired.exists() and not target.exists():
-            retired.rename(target)
-        for leftover in (staging, retired):
-            shutil.rmtree(leftover, ignore_errors=True)
     return replace(written, path=target)

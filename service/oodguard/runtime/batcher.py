@@ -163,7 +163,9 @@ class Batcher:
     def _run(self, jobs: list[_Job]) -> None:
         started = self._record("batch_wait", jobs[0].ready_at)
         pixels = np.array([job.pixels for job in jobs])
-        logits, scores, embeddings = self._engine.run_with_embeddings(pixels)
+        outputs = self._engine.outputs(pixels)
+        logits, scores = outputs["logits"], outputs["score"]
+        embeddings = outputs.get("embedding", logits)  # Logits, too, tell which images are alike.
         self._record("inference", started)
         if self._observer:
             self._observer.batch(len(jobs))

@@ -1,6 +1,7 @@
-"""A graph, running on a device."""
+"""A graph, running on a device, and the choice of that device."""
 
-from typing import get_args
+from collections.abc import Callable, Mapping
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -10,63 +11,76 @@ from oodguard.options import Device
 from oodguard.runtime import sessions
 from oodguard.runtime.sessions import Floats
 
-__all__ = ["Engine", "Floats", "cuda_problem"]
+__all__ = ["Engine", "Floats", "open_engine"]
 
 
 class Engine:
-    """Runs a guard's graph, from any number of threads.
+    """Runs any graph that takes `pixels`, from any number of threads.
 
-    `device` is the one in use, and `device_note` says why `auto` did not get CUDA. `streams` is
-    the number of concurrent runs that keeps the device busy.
+    `device_note` says why `auto` did not get CUDA. `streams` is the number of concurrent runs that
+    keeps the device busy.
     """
 
-    def __init__(self, model: bytes, spec: InputSpec, device: Device = "auto") -> None:
+    device_note: str | None = None
+
+    def __init__(self, model: bytes, spec: InputSpec, device: Literal["cpu", "cuda"]) -> None:
         blank = np.zeros((1, spec.height, spec.width, 3), np.uint8)
-        self._session: sessions.CpuSession | sessions.CudaSession
-        self.device_note = cuda_problem(device)
-        if device != "cpu" and not self.device_note:
-            try:
-                self._session = sessions.CudaSession(model, blank)
-            except Exception as error:  # onnxruntime's errors share no base class
-                self.device_note = _unusable(error, device)
-        if device == "cpu" or self.device_note:
-            try:
-                self._session = sessions.CpuSession(model, blank)
-            except Exception as error:
-                raise BundleError(f"The model's graph cannot be run: {error}") from error
-        self.device, self.streams = self._session.device, self._session.streams
-        self.max_batch = self._session.max_batch
+        kind = sessions.CudaSession if device == "cuda" else sessions.CpuSession
+        try:
+            self._session: sessions.CpuSession | sessions.CudaSession = kind(model, blank)
+        except Exception as error:  # onnxruntime's errors share no base class
+            if device == "cuda":
+                raise DeviceError(f"CUDA is not usable: {error}.") from error
+            raise BundleError(f"The model's graph cannot be run: {error}") from error
+        self.device, self.streams = device, self._session.streams
+        self.max_batch, self.output_names = self._session.max_batch, self._session.output_names
 
-    def run(self, pixels: Pixels) -> tuple[Floats, Floats]:
-        """Map uint8 [N, H, W, 3] to logits [N, K] and scores [N]."""
-        logits, scores, _ = self.run_with_embeddings(pixels)
-        return logits, scores
-
-    def run_with_embeddings(self, pixels: Pixels) -> tuple[Floats, Floats, Floats]:
-        """Also give [N, D] features that tell likeness: the logits, if the graph has no better."""
+    def outputs(self, pixels: Pixels) -> dict[str, Floats]:
+        """Map uint8 [N, H, W, 3] to each of the graph's outputs, by name."""
         parts = [
             self._session.run(pixels[at : at + self.max_batch])
             for at in range(0, len(pixels), self.max_batch)
         ]
         whole = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
-        logits, scores, *embeddings = whole
-        return logits, scores, embeddings[0] if embeddings else logits
+        return dict(zip(self.output_names, whole, strict=True))
+
+    def run(self, pixels: Pixels) -> tuple[Floats, Floats]:
+        """A guard's logits [N, K] and scores [N]."""
+        outputs = self.outputs(pixels)
+        return outputs["logits"], outputs["score"]
 
 
-def cuda_problem(device: Device) -> str | None:
-    """Why `auto` cannot have CUDA, if it cannot. For `cuda`, that is an error."""
+def open_engine(
+    graphs: Mapping[str, Callable[[], bytes]],
+    spec: InputSpec,
+    device: Device,
+    cuda_fault: Callable[[Engine], str | None] = lambda _: None,
+) -> tuple[Engine, str]:
+    """Run the first of `graphs` that works on CUDA, else the last on the CPU; also give its name.
+
+    Only `auto` falls back to the CPU. For `cuda`, that is an error.
+    """
     if device not in get_args(Device):
         raise UsageError(f"The device must be auto, cpu or cuda, not {device!r}.")
-    try:
-        if device != "cpu":
+    faults = []
+    if device != "cpu":
+        try:
             sessions.require_cuda()
-    except Exception as error:
-        return _unusable(error, device)
-    return None
-
-
-def _unusable(cause: Exception, device: Device) -> str:
-    note = f"CUDA is not usable: {cause}."
+        except Exception as error:
+            faults.append(f"CUDA is not usable: {error}.")
+        else:
+            for name, read in graphs.items():
+                try:
+                    engine = Engine(read(), spec, "cuda")
+                except DeviceError as error:
+                    faults.append(f"{name}: {error}")
+                    continue
+                if not (fault := cuda_fault(engine)):
+                    return engine, name
+                faults.append(f"On CUDA, {name} {fault}.")
     if device == "cuda":
-        raise DeviceError(note) from cause
-    return note
+        raise DeviceError(" ".join(faults))
+    *_, name = graphs
+    engine = Engine(graphs[name](), spec, "cpu")
+    engine.device_note = " ".join(faults) or None
+    return engine, name

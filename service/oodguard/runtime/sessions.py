@@ -35,10 +35,8 @@ class CpuSession:
     A slow graph that runs alone is spread over the idle cores instead, to answer sooner.
     """
 
-    device = "cpu"
-
     def __init__(self, model: bytes, blank: Pixels) -> None:
-        self._narrow, self._outputs = _open(model, CPU)
+        self._narrow, self.output_names = _open(model, CPU)
         self._wide, self._lock, self._running = self._narrow, threading.Lock(), 0
         self.streams = usable_cores()
         expected = self.run(blank)
@@ -60,7 +58,7 @@ class CpuSession:
             alone = self._running == 1
         try:
             session = self._wide if alone else self._narrow
-            outputs: list[Floats] = session.run(self._outputs, {"pixels": pixels})
+            outputs: list[Floats] = session.run(self.output_names, {"pixels": pixels})
             return outputs
         finally:
             with self._lock:
@@ -88,17 +86,19 @@ if hasattr(os, "register_at_fork"):
 class CudaSession:
     """Runs padded batches of a few warmed sizes, from buffers that stay on the device."""
 
-    device, streams, max_batch = "cuda", CUDA_STREAMS, BUCKETS[-1]
+    streams, max_batch = CUDA_STREAMS, BUCKETS[-1]
     provider: Any = (CUDA, CUDA_OPTIONS)
     memory = "cuda"
 
     def __init__(self, model: bytes, blank: Pixels) -> None:
-        self._session, outputs = _open(model, self.provider)
+        self._session, self.output_names = _open(model, self.provider)
         self._idle: SimpleQueue[dict[int, _Bucket]] = SimpleQueue()
         for _ in range(self.streams):
             self._idle.put(
                 {
-                    size: _Bucket(self._session, outputs, blank.repeat(size, 0), self.memory)
+                    size: _Bucket(
+                        self._session, self.output_names, blank.repeat(size, 0), self.memory
+                    )
                     for size in BUCKETS
                 }
             )
@@ -157,5 +157,4 @@ def _open(model: bytes, provider: Any, threads: int = 1) -> tuple[ort.InferenceS
     # A session that cannot use CUDA only logs that, and runs on the CPU.
     if provider != CPU and session.get_providers()[0] != CUDA:
         raise RuntimeError("its libraries did not load; install oodguard[cuda]")
-    offered = {output.name for output in session.get_outputs()}
-    return session, ["logits", "score", *({"embedding"} & offered)]
+    return session, [output.name for output in session.get_outputs()]

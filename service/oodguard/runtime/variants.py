@@ -1,45 +1,35 @@
 """Choosing the fastest of a bundle's graphs that gives, on this machine, the scores it should."""
 
 import math
+from functools import partial
 
 import numpy as np
 
 from oodguard.bundle import Bundle
 from oodguard.bundle.files import MODEL, PROBES
-from oodguard.errors import BundleError, DeviceError
+from oodguard.errors import BundleError
 from oodguard.options import Device
-from oodguard.runtime.engine import Engine, cuda_problem
+from oodguard.runtime.engine import Engine, open_engine
 
 
 def start_engine(bundle: Bundle, device: Device) -> tuple[Engine, str]:
     """Return the engine, and the name of the file that it runs."""
-    spec, note = bundle.manifest.input, cuda_problem(device)
-    if device != "cpu" and not note:
-        faults = []
-        for file in [*filter(bundle.has, bundle.manifest.cuda_variants), MODEL]:
-            try:
-                engine = Engine(bundle.read(file), spec, "cuda")
-            except DeviceError as error:
-                faults.append(f"{file}: {error}")
-                continue
-            if not (fault := probe_fault(engine, bundle)):
-                return engine, file
-            faults.append(f"On CUDA, {file} {fault}.")
-        note = " ".join(faults)
-        if device == "cuda":
-            raise DeviceError(note)
-    engine = Engine(bundle.read(MODEL), spec, "cpu")
-    if fault := probe_fault(engine, bundle):
+    manifest = bundle.manifest
+    names = [*filter(bundle.has, manifest.cuda_variants), MODEL]
+    graphs = {name: partial(bundle.read, name) for name in names}
+    engine, name = open_engine(graphs, manifest.input, device, partial(probe_fault, bundle=bundle))
+    if engine.device == "cpu" and (fault := probe_fault(engine, bundle)):
         raise BundleError(
             f"On this machine, {bundle.path / MODEL} {fault}, so its threshold would not hold. "
             "Serve it with the ONNX Runtime that it was made with, or fit it again here."
         )
-    engine.device_note = note
-    return engine, MODEL
+    return engine, name
 
 
 def probe_fault(engine: Engine, bundle: Bundle) -> str | None:
     """Say how the engine's scores of the probes stray from the bundle's, if they do."""
+    if not {"logits", "score"} <= set(engine.output_names):
+        return "does not have the outputs `logits` and `score`"
     probes = bundle.manifest.probes
     if not probes:
         return None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from oodguard_training.attacks.pgd import Loss, project
-from oodguard_training.attacks.randomness import Draw
+from oodguard_training.transforms.randomness import Draw
 
 # Squares shrink geometrically between these shares of the shorter side.
 FIRST_SIDE, LAST_SIDE = 0.5, 0.08

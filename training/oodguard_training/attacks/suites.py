@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from oodguard_training.attacks.apgd import apgd
-from oodguard_training.attacks.corruptions import CORRUPTIONS, SEVERITIES, corrupt
 from oodguard_training.attacks.pgd import LEVELS, Loss, pgd, random_start
 from oodguard_training.attacks.square import square
-from oodguard_training.attacks.worst_case import Attack, Victim
+from oodguard_training.attacks.worst_case import Attack, AttackTarget
+from oodguard_training.transforms.corruptions import CORRUPTIONS, SEVERITIES, corrupt
 
 PAPER_RADIUS, PAPER_STEPS = 8, 40
 QUICK_STEPS = 8
@@ -81,7 +81,7 @@ def coarse_attack(loss: Loss, levels: int, steps: int, block: int) -> Attack:
 
 
 def strong(
-    victim: Victim,
+    target: AttackTarget,
     levels: int,
     *,
     steps: int,
@@ -90,14 +90,14 @@ def strong(
     goal: float,
     generator: torch.Generator,
 ) -> list[Attack]:
-    """Every attack that this victim allows within `levels`. Only `square` needs no gradients."""
+    """Every attack that this target allows within `levels`. Only `square` needs no gradients."""
     attacks = []
-    if victim.differentiable is not None:
-        attacks += gradient_attacks(victim.differentiable, levels, steps, restarts, generator)
-        if (block := victim.side // COARSE_SIDE) > 1:
-            attacks.append(coarse_attack(victim.differentiable, levels, -(-steps // 2), block))
+    if target.differentiable is not None:
+        attacks += gradient_attacks(target.differentiable, levels, steps, restarts, generator)
+        if (block := target.side // COARSE_SIDE) > 1:
+            attacks.append(coarse_attack(target.differentiable, levels, -(-steps // 2), block))
         if levels >= PAPER_RADIUS:
-            attacks.append(paper_attack(victim.differentiable, generator))
-    run = partial(square, victim.served, radius=levels / LEVELS, queries=queries, goal=goal)
+            attacks.append(paper_attack(target.differentiable, generator))
+    run = partial(square, target.served, radius=levels / LEVELS, queries=queries, goal=goal)
     search = Attack("square", lambda clean, worst: run(clean, start=worst, generator=generator))
     return [*attacks, search]

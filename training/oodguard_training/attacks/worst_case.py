@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from oodguard_training.attacks.pgd import LEVELS, Loss
+from oodguard_training.tensors import to_levels
 
 
 @dataclass(frozen=True)
-class Victim:
+class AttackTarget:
     """A score to lower, on float [N, 3, H, W] images.
 
-    `served` has the last word. `differentiable` is its twin in torch, where there is one.
+    `served` has the last word. `differentiable` is its network in torch, where there is one.
     """
 
     served: Loss
@@ -22,13 +23,13 @@ class Victim:
     batch_size: int
     side: int  # The shorter one, of the served input.
 
-    def negated(self) -> "Victim":
-        """The victim of an attacker who wants images rejected."""
-        served, twin = self.served, self.differentiable
+    def negated(self) -> "AttackTarget":
+        """The target of an attacker who wants images rejected."""
+        served, network = self.served, self.differentiable
         return replace(
             self,
             served=lambda images: -served(images),
-            differentiable=None if twin is None else lambda images: -twin(images),
+            differentiable=None if network is None else lambda images: -network(images),
         )
 
 
@@ -60,12 +61,12 @@ class WorstCase:
         """The indices of the images that do not yet score below `goal`."""
         return (self.scores >= goal).nonzero()[:, 0]
 
-    def attempt(self, attack: Attack, victim: Victim, batch: Tensor) -> None:
+    def attempt(self, attack: Attack, target: AttackTarget, batch: Tensor) -> None:
         """Attack the images with these indices, and keep what is worse."""
-        clean, worst = (p[batch].to(victim.device) / LEVELS for p in (self.clean, self.pixels))
+        clean, worst = (p[batch].to(target.device) / LEVELS for p in (self.clean, self.pixels))
         # Only what can be uploaded counts: whole levels, judged by the graph that is served.
         pixels = to_levels(attack.run(clean, worst))
-        self._keep_worse(batch, pixels.cpu(), victim.served(pixels / LEVELS).cpu(), attack.name)
+        self._keep_worse(batch, pixels.cpu(), target.served(pixels / LEVELS).cpu(), attack.name)
 
     def absorb(self, other: "WorstCase", name: str) -> None:
         """Count what another search found on the same images."""
@@ -76,7 +77,3 @@ class WorstCase:
         self.pixels[batch[worse]], self.scores[batch[worse]] = pixels[worse], scores[worse].double()
         for index in batch[worse].tolist():
             self.found_by[index] = name
-
-
-def to_levels(images: Tensor) -> Tensor:
-    return (images * LEVELS).round().clamp(0, LEVELS).to(torch.uint8)

@@ -1,8 +1,6 @@
-"""`oodguard evaluate`."""
+"""The command `oodguard evaluate`."""
 
 import os
-from dataclasses import asdict
-from json import dumps, loads
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,15 +10,15 @@ from typer.core import TyperCommand
 
 from oodguard.errors import UsageError
 from oodguard.options import Device
-from oodguard_training.evaluation.effort import Effort, Family
+from oodguard_training.commands.signature import with_options
+from oodguard_training.evaluate.config import EvalConfig, Family
 
-EFFORT = "Effort"
-ADVERSARIAL = "adversarial"
 LIST_OPTIONS = ("--ood", "--family", "--apart")
 # Wide enough that no row wraps when the tables go to a file or a pipe.
 PIPED_WIDTH = 140
 
 
+@with_options(EvalConfig)
 def evaluate(
     bundle: Annotated[str, Argument(help="A bundle's folder, or a shipped bundle's name.")],
     id_folder: Annotated[
@@ -31,11 +29,11 @@ def evaluate(
     ] = None,
     family: Annotated[
         list[str] | None,
-        Option(metavar="NAME...", help=f"{', '.join(Family)} or all; and {ADVERSARIAL}."),
+        Option(metavar="NAME...", help=f"{', '.join(Family)}; or all, for all but the last."),
     ] = None,
     reference: Annotated[
         Path | None,
-        Option(metavar="DIR", help=f"Training photos for {ADVERSARIAL}; else half of --id."),
+        Option(metavar="DIR", help="Training photos for adversarial; else half of --id."),
     ] = None,
     apart: Annotated[
         list[str] | None, Option(metavar="NAME...", help="OOD sets to leave out of the mean.")
@@ -50,86 +48,40 @@ def evaluate(
     ] = False,
     device: Annotated[Device, Option(help="Where the graph and the attacks run.")] = "auto",
     batch_size: Annotated[int | None, Option(help="Images attacked at once.")] = None,
-    limit: Annotated[
-        int | None, Option(help="Images drawn from each folder; else all.", rich_help_panel=EFFORT)
-    ] = Effort.limit,
-    attack_limit: Annotated[
-        int, Option(help="How many of those are corrupted and attacked.", rich_help_panel=EFFORT)
-    ] = Effort.attack_limit,
-    radii: Annotated[
-        str, Option(help="The radii of strong, in 1/255 levels.", rich_help_panel=EFFORT)
-    ] = ",".join(map(str, Effort.radii)),
-    steps: Annotated[
-        int, Option(help="Gradient steps in each long attack of strong.", rich_help_panel=EFFORT)
-    ] = Effort.steps,
-    restarts: Annotated[
-        int, Option(help="APGD runs from random starts.", rich_help_panel=EFFORT)
-    ] = Effort.restarts,
-    queries: Annotated[
-        int, Option(help="Queries of the gradient-free attack.", rich_help_panel=EFFORT)
-    ] = Effort.queries,
-    exhaustive: Annotated[
-        bool,
-        Option("--exhaustive", help="Keep attacking misjudged images.", rich_help_panel=EFFORT),
-    ] = Effort.exhaustive,
-    seed: Annotated[
-        int, Option(help="Seeds the samples and the attacks.", rich_help_panel=EFFORT)
-    ] = Effort.seed,
+    **options: Any,
 ) -> None:
     """Measure how many OOD images a bundle accepts: clean, corrupted and under attack."""
-    effort = Effort(
-        limit, attack_limit, _parse_radii(radii), steps, restarts, queries, exhaustive, seed
-    )
+    config = EvalConfig(**options)
     report = report or Path(f"{Path(bundle).resolve().name}-evaluation.html")
     for output in filter(None, (json, report)):
         _check_writable(output)
 
-    families = [name for name in family or () if name != ADVERSARIAL]
-    adversarial = ADVERSARIAL in (family or ())
-    if not ood and (families or not adversarial):
-        raise UsageError(f"Give one or more OOD folders with --ood; only {ADVERSARIAL} needs none.")
-
-    from oodguard.bundle import Bundle
-    from oodguard_training.evaluate import evaluate as run
-    from oodguard_training.evaluation.report import write_evaluation_report
-    from oodguard_training.evaluation.tables import print_evaluation, print_table
+    from oodguard_training.evaluate.report import write_evaluation_report
+    from oodguard_training.evaluate.run import evaluate as run
+    from oodguard_training.evaluate.tables import print_evaluation
     from oodguard_training.progress import say
-    from oodguard_training.restore import restore_guard
 
+    evaluation = run(
+        bundle,
+        id_folder,
+        ood or [],
+        family or (),
+        config,
+        reference=reference,
+        apart=apart or (),
+        add_strong=strong,
+        skip_unusable=skip_unusable,
+        device=device,
+        batch_size=batch_size,
+    )
+    if json:
+        json.write_text(evaluation.to_json(), encoding="utf-8")
     console = Console()
     if not console.is_terminal:
         console.width = PIPED_WIDTH
-    figures: dict[str, Any] = {"effort": asdict(effort)}
-    further = []
-    if adversarial:
-        from oodguard_training.evaluation.adversarial import adversarial_table, evaluate_adversarial
-
-        opened = Bundle.open(bundle)
-        guard, spec, classes = restore_guard(opened), opened.manifest.input, opened.manifest.classes
-        rows = evaluate_adversarial(guard, spec, classes, id_folder, reference, effort, device)
-        further.append(adversarial_table(rows))
-        print_table(further[0], console)
-        figures[ADVERSARIAL] = [asdict(row) for row in rows]
-    if ood:
-        evaluation = run(
-            bundle,
-            id_folder,
-            ood,
-            families,
-            effort,
-            apart=apart or (),
-            add_strong=strong,
-            skip_unusable=skip_unusable,
-            device=device,
-            batch_size=batch_size,
-        )
-        figures |= loads(evaluation.to_json())
-    if json:
-        json.write_text(dumps(figures, indent=2) + "\n", encoding="utf-8")
-    if ood:
-        print_evaluation(evaluation, console)
-        write_evaluation_report(evaluation, report, further)
-        say(f"Report: {report}")
+    print_evaluation(evaluation, console)
+    write_evaluation_report(evaluation, report)
+    say(f"Report: {report}")
 
 
 class _ListOptionsCommand(TyperCommand):
@@ -148,13 +100,6 @@ class _ListOptionsCommand(TyperCommand):
 
 
 evaluate.command_class = _ListOptionsCommand  # type: ignore[attr-defined]
-
-
-def _parse_radii(text: str) -> tuple[int, ...]:
-    try:
-        return tuple(sorted({int(word) for word in text.split(",")}))
-    except ValueError:
-        raise UsageError(f"--radii takes whole 1/255 levels, such as 2,8, not {text}.") from None
 
 
 def _check_writable(path: Path) -> None:

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from pkgutil import resolve_name
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
+from oodguard.errors import UsageError
 from oodguard.images import Pixels
-from oodguard_training.detectors.summary import Summary
-from oodguard_training.networks.trunk import Taps
-from oodguard_training.tensors import to_images
-
-TORCH_BATCH = 16
+from oodguard_training.detectors import DETECTORS
+from oodguard_training.models.stages import Taps
+from oodguard_training.tensors import map_images
 
 
 @dataclass(frozen=True)
@@ -25,36 +25,82 @@ class Features:
     """The final features as the last linear layer takes them."""
 
 
-See = Callable[[Tensor], Features]
+FeatureFn = Callable[[Tensor], Features]
 """Runs the network in torch, on images in [0, 1]."""
 
 
 @dataclass(frozen=True)
-class Contrast:
-    """Photos kept out of the fit, and as many that should score higher, to tune on."""
+class TuningSet:
+    """Photos kept out of the fit, then negatives: images that should score higher."""
 
-    inliers: Pixels
-    negatives: Pixels
-
-    @property
-    def labels(self) -> Tensor:
-        return torch.cat([torch.zeros(len(self.inliers)), torch.ones(len(self.negatives))])
+    pixels: Pixels
+    is_negative: Tensor
+    features: Features
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Tensor:
-        """Apply `function` to the images in small batches: the inliers, then the negatives."""
-        pixels = torch.cat([torch.from_numpy(self.inliers), torch.from_numpy(self.negatives)])
-        return torch.cat([function(to_images(part)) for part in pixels.split(TORCH_BATCH)])
+        return map_images(function, self.pixels)
+
+
+def without_gradients(images: Tensor) -> Features:
+    raise UsageError(
+        "This detector needs gradients, which an ONNX classifier does not give. Pass the "
+        "architecture and --weights, or choose another detector."
+    )
 
 
 @dataclass(frozen=True)
-class Material:
-    summary: Summary
-    train: Features
-    labels: Tensor
+class FitInputs:
+    """What a detector may use beside features and labels. It asks for these in its `Needs`."""
+
+    groups: Tensor | None = None
+    """Photos with one number belong together. None if all are independent."""
+    outliers: Features | None = None
+    tuning: TuningSet | None = None
+    feature_fn: FeatureFn = without_gradients
     last_linear: tuple[Tensor, Tensor] | None = None
-    contrast: Contrast | None = None
-    contrast_features: Features | None = None
-    see: See | None = None
+    """The weights and bias from the final features to the logits."""
+
+    def required_tuning(self) -> TuningSet:
+        if self.tuning is None:
+            raise UsageError("This detector is tuned, and was given nothing to tune on.")
+        return self.tuning
+
+
+NO_INPUTS = FitInputs()
+
+
+@dataclass(frozen=True)
+class Needs:
+    layers: Taps = "final"
+    gradients: bool = False
+    """It moves the image along a gradient before scoring it."""
+    outliers: Literal["unused", "features", "tuning"] = "unused"
+    """How it takes `--outliers`: as `FitInputs.outliers`, or as the tuning set's negatives."""
+    tuning: bool = False
+    """It cannot do without a tuning set. FGSM copies stand in for missing outliers."""
+    classes: int = 1
+    nearest_mean_labels: bool = False
+    """It labels by the nearest class mean, in place of the classifier."""
+
+
+@dataclass(frozen=True)
+class LeftOutClass:
+    """What became of a class while it was left out of the fit."""
+
+    label: int
+    scores: Tensor
+    accepted: float
+    taken_for: int
+
+
+@dataclass(frozen=True)
+class Selection:
+    """How a detector that compares scores chose its own."""
+
+    chosen: str
+    reason: str
+    accepted_by_score: dict[str, float]
+    left_out_classes: list[LeftOutClass]
 
 
 class Fitted(nn.Module):
@@ -74,37 +120,29 @@ class Fitted(nn.Module):
 
 
 class Detector(Fitted):
-    """Maps features to a score [N]."""
+    """`fit(features, labels)`, and then a score [N]. It reads the last `layer_count` layers."""
 
-    taps: ClassVar[Taps] = "final"
-    needs_contrast: ClassVar[bool] = False
-    takes_outliers: ClassVar[bool] = False
-    """Whether `--outliers` is of use to it."""
+    needs: ClassVar[Needs] = Needs()
+    rejects_far_outliers: ClassVar[bool] = False
+    """If so, accepted blank frames point to a fault in the data, not in the method."""
+    selection: Selection | None = None
 
     def __init__(self, layer_count: int = 1) -> None:
         super().__init__()
         self.layer_count = layer_count
 
-    def fit(self, material: Material) -> None:
+    def fit(self, features: Features, labels: Tensor, inputs: FitInputs = NO_INPUTS) -> None:
         """Learn what the score needs. A function of the logits alone needs nothing."""
 
-    def score(self, features: Features, images: Tensor, see: See) -> Tensor:
+    def score(self, features: Features, images: Tensor, feature_fn: FeatureFn) -> Tensor:
+        """Only a detector that needs gradients uses more than the features."""
         scores: Tensor = self(features)
         return scores
 
 
-class SummaryDetector(Detector):
-    """Fitted on the summary alone, so that it can take new classes without the old photos."""
-
-    def fit(self, material: Material) -> None:
-        self.refit(material.summary)
-
-    def refit(self, summary: Summary) -> None:
-        raise NotImplementedError
-
-
-class SteppingDetector(Detector):
-    """Overrides `score` to move the image along a gradient first."""
+def detector_class(name: str) -> type[Detector]:
+    found: type[Detector] = resolve_name(f"oodguard_training.detectors.{DETECTORS[name]}")
+    return found
 
 
 def descent_direction(loss: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:

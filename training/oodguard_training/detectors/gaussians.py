@@ -1,4 +1,4 @@
-"""Class Gaussians with one shared covariance, from sums that new classes can be added to."""
+"""Class Gaussians with one shared covariance."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,56 +7,33 @@ import torch
 from torch import Tensor
 
 LEAST_SHRINKAGE = 1e-3
-ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
 class Gaussians:
     counts: Tensor
     means: Tensor
-    scatter: Tensor
-    """The sum of r r' over the residuals r from each point's class mean."""
-    fourth_moment: Tensor
-    """The sum of |r|^4, which sets the shrinkage."""
+    covariance: Tensor
+    shrunk_covariance: Tensor
+    """Ledoit and Wolf's estimate, which can be inverted with fewer points than dimensions."""
 
     @classmethod
     def of(cls, points: Tensor, labels: Tensor) -> Self:
-        counts, width = labels.bincount().double(), points.shape[1]
-        chunks = list(zip(points.split(ROWS_AT_ONCE), labels.split(ROWS_AT_ONCE), strict=True))
-        means, scatter = counts.new_zeros(len(counts), width), counts.new_zeros(width, width)
-        for rows, classes in chunks:
-            means.index_add_(0, classes, rows.double() / counts[classes, None])
-        fourth_moment = counts.new_zeros(())
-        for rows, classes in chunks:
-            residuals = rows.double() - means[classes]
-            scatter += residuals.T @ residuals
-            fourth_moment += residuals.square().sum(1).square().sum()
-        return cls(counts, means, scatter, fourth_moment)
+        from sklearn.covariance import ledoit_wolf_shrinkage  # slow to import, and not for `auto`
 
-    def with_classes(self, new: Self) -> Self:
-        """Exactly what `of` gives on the old and new points together."""
-        return type(self)(
-            torch.cat([self.counts, new.counts]),
-            torch.cat([self.means, new.means]),
-            self.scatter + new.scatter,
-            self.fourth_moment + new.fourth_moment,
-        )
+        counts, residuals = labels.bincount().double(), points.to(torch.float64, copy=True)
+        sums = counts.new_zeros(len(counts), points.shape[1]).index_add_(0, labels, residuals)
+        means = sums / counts.clamp_min(1)[:, None]
+        residuals -= means[labels]
+        covariance = residuals.T @ residuals / len(points)
+        sphere = torch.eye(len(covariance)) * covariance.diagonal().mean().clamp_min(1e-12)
+        shrinkage = ledoit_wolf_shrinkage(residuals.numpy(), assume_centered=True)
+        shrunk = torch.lerp(covariance, sphere.double(), max(float(shrinkage), LEAST_SHRINKAGE))
+        return cls(counts, means, covariance, shrunk)
 
     @property
     def centre(self) -> Tensor:
         return self.counts @ self.means / self.counts.sum()
-
-    def covariance(self) -> Tensor:
-        return self.scatter / self.counts.sum()
-
-    def shrunk_covariance(self) -> Tensor:
-        """Ledoit and Wolf's estimate, which can be inverted with fewer points than dimensions."""
-        count, covariance = self.counts.sum(), self.covariance()
-        variance = covariance.diagonal().mean().clamp_min(1e-12)
-        sphere = torch.eye(len(covariance)).to(covariance) * variance
-        noise = (self.fourth_moment / count - covariance.square().sum()) / count
-        shrinkage = (noise / (covariance - sphere).square().sum()).nan_to_num(1.0)
-        return torch.lerp(covariance, sphere, shrinkage.clamp(LEAST_SHRINKAGE, 1))
 
     def between_classes(self) -> Tensor:
         offsets = self.means - self.centre

@@ -6,15 +6,21 @@ The paper takes the 50th neighbour among 50,000; with a hundred photos a class t
 from torch import Tensor
 from torch.nn import functional
 
-from oodguard_training.detectors.base import Features, SummaryDetector
-from oodguard_training.detectors.summary import Summary
+from oodguard_training.detectors.base import (
+    NO_INPUTS,
+    Detector,
+    Features,
+    FitInputs,
+)
+from oodguard_training.detectors.sampling import balanced_sample
 
 
-class NearestNeighbour(SummaryDetector):
+class NearestNeighbour(Detector):
+    rejects_far_outliers = True
     bank: Tensor
 
-    def refit(self, summary: Summary) -> None:
-        self.keep(bank=functional.normalize(summary.layers[-1]).T)
+    def fit(self, features: Features, labels: Tensor, inputs: FitInputs = NO_INPUTS) -> None:
+        self.keep(bank=functional.normalize(features.layers[-1][balanced_sample(labels)]).T)
 
     def forward(self, features: Features) -> Tensor:
         similarity = (functional.normalize(features.layers[-1]) @ self.bank).amax(1)

@@ -1,25 +1,17 @@
 """Detectors that take one measure at each stage, and join them by logistic regression."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from oodguard_training.detectors.base import Detector, Features, Material
+from oodguard_training.detectors.base import NO_INPUTS, Detector, Features, FitInputs, Needs
 from oodguard_training.detectors.tuning import LayerRegression
-from oodguard_training.networks.trunk import Taps
-
-
-def layer_scores(measures: Iterable[nn.Module], layers: list[Tensor]) -> Tensor:
-    """Apply each measure to its own layer, giving [N, layers]."""
-    pairs = zip(measures, layers, strict=True)
-    return torch.stack([measure(layer) for measure, layer in pairs], dim=1)
 
 
 class LayerEnsemble(Detector):
-    taps: ClassVar[Taps] = "stages"
-    needs_contrast = takes_outliers = True
+    needs = Needs(layers="stages", outliers="tuning", tuning=True)
     measure: ClassVar[Callable[[], nn.Module]]
 
     def __init__(self, layer_count: int) -> None:
@@ -27,16 +19,23 @@ class LayerEnsemble(Detector):
         self.by_layer = nn.ModuleList(type(self).measure() for _ in range(layer_count))
         self.regression = LayerRegression()
 
-    def fit_layers(self, material: Material) -> None:
+    def fit(self, features: Features, labels: Tensor, inputs: FitInputs = NO_INPUTS) -> None:
+        tuning = inputs.required_tuning()
+        self.fit_layers(features.layers, labels)
+        self.regression.fit(self.layer_scores(tuning.features.layers), tuning.is_negative)
+
+    def fit_layers(self, layers: list[Tensor], labels: Tensor) -> None:
+        used = layers[-self.layer_count :]
+        self.by_layer = nn.ModuleList(self.fit_layer(layer, labels) for layer in used)
+
+    def fit_layer(self, layer: Tensor, labels: Tensor) -> nn.Module:
         raise NotImplementedError
 
-    def fit(self, material: Material) -> None:
-        assert material.contrast is not None
-        assert material.contrast_features is not None
-        self.fit_layers(material)
-        scores = layer_scores(self.by_layer, material.contrast_features.layers)
-        self.regression.fit(scores, material.contrast.labels)
+    def layer_scores(self, layers: list[Tensor]) -> Tensor:
+        """Each layer's measure, as [N, layers]."""
+        pairs = zip(self.by_layer, layers[-self.layer_count :], strict=True)
+        return torch.stack([measure(layer) for measure, layer in pairs], dim=1)
 
     def forward(self, features: Features) -> Tensor:
-        scores: Tensor = self.regression(layer_scores(self.by_layer, features.layers))
+        scores: Tensor = self.regression(self.layer_scores(features.layers))
         return scores

@@ -9,9 +9,11 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from oodguard_training.detectors.base import Fitted, Material
+from oodguard_training.detectors.base import (
+    Fitted,
+)
 from oodguard_training.detectors.layer_ensemble import LayerEnsemble
-from oodguard_training.detectors.summary import balanced_sample
+from oodguard_training.detectors.sampling import balanced_sample
 
 NEIGHBOURS = 20
 BANK_SIZE = 1000
@@ -35,7 +37,5 @@ class LayerDimensionality(Fitted):
 class LocalIntrinsicDimensionality(LayerEnsemble):
     measure = LayerDimensionality
 
-    def fit_layers(self, material: Material) -> None:
-        kept = balanced_sample(material.labels, BANK_SIZE)
-        banks = (LayerDimensionality().fit(layer[kept]) for layer in material.train.layers)
-        self.by_layer = nn.ModuleList(banks)
+    def fit_layer(self, layer: Tensor, labels: Tensor) -> nn.Module:
+        return LayerDimensionality().fit(layer[balanced_sample(labels, BANK_SIZE)])

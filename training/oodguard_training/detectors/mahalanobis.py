@@ -11,9 +11,15 @@ from typing import Self
 from torch import Tensor
 from torch.nn import functional
 
-from oodguard_training.detectors.base import Features, Fitted, SummaryDetector
+from oodguard_training.detectors.base import (
+    NO_INPUTS,
+    Detector,
+    Features,
+    FitInputs,
+    Fitted,
+    Needs,
+)
 from oodguard_training.detectors.gaussians import Gaussians, whitening
-from oodguard_training.detectors.summary import Summary
 
 
 class NearestMean(Fitted):
@@ -29,7 +35,7 @@ class NearestMean(Fitted):
         return self.keep(centre=centre, whitening=matrix, means=((means - centre) @ matrix).T)
 
     def fit_shrunk(self, gaussians: Gaussians) -> Self:
-        return self.fit(gaussians.means, gaussians.shrunk_covariance())
+        return self.fit(gaussians.means, gaussians.shrunk_covariance)
 
     def forward(self, points: Tensor) -> Tensor:
         white = (points - self.centre) @ self.whitening
@@ -37,13 +43,15 @@ class NearestMean(Fitted):
         return white.square().sum(1) + nearest
 
 
-class Mahalanobis(SummaryDetector):
+class Mahalanobis(Detector):
+    rejects_far_outliers = True
+
     def __init__(self, layer_count: int = 1) -> None:
         super().__init__()
         self.distance = NearestMean()
 
-    def refit(self, summary: Summary) -> None:
-        self.distance.fit_shrunk(summary.gaussians)
+    def fit(self, features: Features, labels: Tensor, inputs: FitInputs = NO_INPUTS) -> None:
+        self.distance.fit_shrunk(Gaussians.of(functional.normalize(features.layers[-1]), labels))
 
     def forward(self, features: Features) -> Tensor:
         scores: Tensor = self.distance(functional.normalize(features.layers[-1]))
@@ -52,3 +60,5 @@ class Mahalanobis(SummaryDetector):
 
 class Generative(Mahalanobis):
     """The same score, with the nearest mean as the label in place of the classifier's."""
+
+    needs = Needs(nearest_mean_labels=True)

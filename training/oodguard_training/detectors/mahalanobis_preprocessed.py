@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from oodguard_training.detectors.base import (
+    NO_INPUTS,
+    FeatureFn,
     Features,
-    Material,
-    See,
-    SteppingDetector,
+    FitInputs,
+    Needs,
     descent_direction,
 )
 from oodguard_training.detectors.mahalanobis_ensemble import MahalanobisEnsemble
@@ -23,26 +24,25 @@ from oodguard_training.detectors.tuning import LayerRegression, least_accepted
 STEPS = (0.0, 0.0005, 0.001, 0.002, 0.005, 0.01)
 
 
-class PreprocessedEnsemble(MahalanobisEnsemble, SteppingDetector):
+class PreprocessedEnsemble(MahalanobisEnsemble):
     """The paper's full method."""
 
+    needs = Needs(layers="stages", gradients=True, outliers="tuning", tuning=True)
     step: Tensor
 
-    def fit(self, material: Material) -> None:
-        contrast, see = material.contrast, material.see
-        assert contrast is not None
-        assert see is not None
-        self.fit_layers(material)
-        labels = contrast.labels
-        by_step = contrast.map(lambda x: self._stepped(x, see, torch.tensor(STEPS))).unbind(1)
+    def fit(self, features: Features, labels: Tensor, inputs: FitInputs = NO_INPUTS) -> None:
+        tuning, steps = inputs.required_tuning(), torch.tensor(STEPS)
+        self.fit_layers(features.layers, labels)
+        negative = tuning.is_negative
+        by_step = tuning.map(lambda x: self._stepped(x, inputs.feature_fn, steps)).unbind(1)
         # As in the paper, one half fits the regression and the other chooses the step.
-        trials = (self._joined(LayerRegression(), s[::2], labels[::2])(s[1::2]) for s in by_step)
-        best = least_accepted(trials, labels[1::2])
-        self._joined(self.regression, by_step[best], labels)
+        trials = (self._joined(LayerRegression(), s[::2], negative[::2])(s[1::2]) for s in by_step)
+        best = least_accepted(trials, negative[1::2])
+        self._joined(self.regression, by_step[best], negative)
         self.keep(step=torch.tensor([STEPS[best]]))
 
-    def score(self, features: Features, images: Tensor, see: See) -> Tensor:
-        scores: Tensor = self.regression(self._stepped(images, see, self.step)[:, 0])
+    def score(self, features: Features, images: Tensor, feature_fn: FeatureFn) -> Tensor:
+        scores: Tensor = self.regression(self._stepped(images, feature_fn, self.step)[:, 0])
         return scores
 
     def _joined(
@@ -50,11 +50,12 @@ class PreprocessedEnsemble(MahalanobisEnsemble, SteppingDetector):
     ) -> LayerRegression:
         return regression.fit(scores, labels)
 
-    def _stepped(self, images: Tensor, see: See, steps: Tensor) -> Tensor:
+    def _stepped(self, images: Tensor, feature_fn: FeatureFn, steps: Tensor) -> Tensor:
         """Return scores [N, steps, layers]."""
 
         def distance(index: int, points: Tensor) -> Tensor:
-            distances: Tensor = self.by_layer[index](see(points).layers[index])
+            layer = feature_fn(points).layers[index - self.layer_count]
+            distances: Tensor = self.by_layer[index](layer)
             return distances
 
         scores = []
@@ -68,7 +69,7 @@ class PreprocessedEnsemble(MahalanobisEnsemble, SteppingDetector):
 class Preprocessed(PreprocessedEnsemble):
     """The final layer alone, whose distance is the score as it is."""
 
-    taps = "final"
+    needs = Needs(gradients=True, outliers="tuning", tuning=True)
 
     def _joined(
         self, regression: LayerRegression, scores: Tensor, labels: Tensor

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from oodguard_training.detectors.base import (
+    NO_INPUTS,
+    Detector,
+    FeatureFn,
     Features,
-    Material,
-    See,
-    SteppingDetector,
+    FitInputs,
+    Needs,
     descent_direction,
 )
 from oodguard_training.detectors.tuning import least_accepted
@@ -22,24 +24,24 @@ DEFAULT_STEP = 0.0014
 STEPS = (0.0, 0.0005, 0.001, 0.0014, 0.002, 0.003, 0.004)
 
 
-class Odin(SteppingDetector):
-    takes_outliers = True
+class Odin(Detector):
+    needs = Needs(gradients=True, outliers="tuning", classes=2)
     step: Tensor
 
-    def fit(self, material: Material) -> None:
-        contrast, see, step = material.contrast, material.see, DEFAULT_STEP
-        if contrast is not None and see is not None:
-            scores = contrast.map(lambda images: _scores(images, see, torch.tensor(STEPS)))
-            step = STEPS[least_accepted(scores.unbind(1), contrast.labels)]
+    def fit(self, features: Features, labels: Tensor, inputs: FitInputs = NO_INPUTS) -> None:
+        step = DEFAULT_STEP
+        if tuning := inputs.tuning:
+            scores = tuning.map(lambda x: _scores(x, inputs.feature_fn, torch.tensor(STEPS)))
+            step = STEPS[least_accepted(scores.unbind(1), tuning.is_negative)]
         self.keep(step=torch.tensor([step]))
 
-    def score(self, features: Features, images: Tensor, see: See) -> Tensor:
-        return _scores(images, see, self.step)[:, 0]
+    def score(self, features: Features, images: Tensor, feature_fn: FeatureFn) -> Tensor:
+        return _scores(images, feature_fn, self.step)[:, 0]
 
 
-def _scores(images: Tensor, see: See, steps: Tensor) -> Tensor:
+def _scores(images: Tensor, feature_fn: FeatureFn, steps: Tensor) -> Tensor:
     def flattened(points: Tensor) -> Tensor:
-        return see(points).logits / TEMPERATURE
+        return feature_fn(points).logits / TEMPERATURE
 
     direction = descent_direction(lambda x: -flattened(x).log_softmax(1).max(1).values, images)
     scores = [-flattened(images + step * direction).softmax(1).amax(1) for step in steps]

@@ -10,7 +10,12 @@ import torch
 from torch import Tensor
 
 from oodguard.errors import UsageError
-from oodguard_training.detectors.base import Detector, Features, Material
+from oodguard_training.detectors.base import (
+    NO_INPUTS,
+    Detector,
+    Features,
+    FitInputs,
+)
 
 MOST_PRINCIPAL_DIRECTIONS = 256
 
@@ -20,18 +25,18 @@ class VirtualLogit(Detector):
     principal: Tensor
     scale: Tensor
 
-    def fit(self, material: Material) -> None:
-        if material.last_linear is None:
+    def fit(self, features: Features, labels: Tensor, inputs: FitInputs = NO_INPUTS) -> None:
+        if inputs.last_linear is None:
             raise UsageError("vim needs the classifier's last linear layer, which was not found.")
-        weight, bias = (part.double() for part in material.last_linear)
+        weight, bias = (part.double() for part in inputs.last_linear)
         origin = -torch.linalg.pinv(weight, rtol=1e-5) @ bias
-        shifted = material.train.head_input - origin.float()
+        shifted = features.head_input - origin.float()
         # Half of what the photos span, so that they keep a residual to scale by.
         count = min(MOST_PRINCIPAL_DIRECTIONS, min(shifted.shape) // 2)
         axes = torch.linalg.eigh(shifted.double().T @ shifted.double())[1]
         self.keep(origin=origin, principal=axes[:, -count:])
-        top_logit = material.train.logits.amax(1).mean()
-        self.keep(scale=top_logit.abs() / self._residual(material.train).mean())
+        top_logit = features.logits.amax(1).mean()
+        self.keep(scale=top_logit.abs() / self._residual(features).mean())
 
     def forward(self, features: Features) -> Tensor:
         return self.scale * self._residual(features) - features.logits.logsumexp(1)

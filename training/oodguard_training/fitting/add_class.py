@@ -1,6 +1,7 @@
 """`oodguard add-class`: new classes into a new bundle, with no old photos and no training."""
 
-import math
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,233 +9,283 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from safetensors.torch import load
+from numpy.typing import NDArray
 from torch import Tensor
 
 from oodguard.bundle import Bundle, files
 from oodguard.bundle.writing import check_destination
 from oodguard.calibration import Calibration, images_needed
+from oodguard.calibration.error_bound import ErrorBound, answers_of
+from oodguard.calibration.groups import position_in_group
+from oodguard.calibration.neighbours import Indices
+from oodguard.calibration.outliers import LEFT_OUT, OUTLIERS, check_change, describe_accepted
 from oodguard.errors import UsageError, listing
-from oodguard.options import Device
-from oodguard_training.data import (
-    CALIBRATION_SHARE,
-    UNLABELLED,
+from oodguard.guard import Guard
+from oodguard.images import Pixels
+from oodguard.runtime.engine import Engine, Floats
+from oodguard_training.bundling.draft import SAMPLES, Draft
+from oodguard_training.bundling.report import write_findings
+from oodguard_training.bundling.run import write_checked
+from oodguard_training.bundling.summary import aligned, beside, set_aside_rows
+from oodguard_training.data.audit import related
+from oodguard_training.data.dataset import read_dataset
+from oodguard_training.data.loading import run_graph
+from oodguard_training.data.photos import (
+    Finding,
     Photo,
     digests_of,
-    hold_out,
-    read_photos,
+    labels_of,
+    pixel_batches,
+    pixels_of,
+    short_name,
 )
-from oodguard_training.detectors.base import SummaryDetector
-from oodguard_training.detectors.summary import Summary
-from oodguard_training.fitting.guard import Judge, detector_class
-from oodguard_training.fitting.head import LinearHead
-from oodguard_training.fitting.joining import JUDGE_PREFIX, SAMPLES, Joined
-from oodguard_training.fitting.memory import LEVELLING, Memory
-from oodguard_training.fitting.offsets import Allowances, ClassLevels
-from oodguard_training.fitting.options import DETECTORS, Folder
-from oodguard_training.graphs.editing import unchain
-from oodguard_training.layout import read_layout
-from oodguard_training.networks.extraction import Extractor
-from oodguard_training.networks.trunk import Trunk, feature_row
+from oodguard_training.export.editing import chain
+from oodguard_training.export.guard import EXACT, OUTPUTS, as_outputs, check_graph, checking_batch
+from oodguard_training.export.tracing import trace
+from oodguard_training.fitting.config import AddClassConfig
+from oodguard_training.fitting.incremental import IncrementalState
+from oodguard_training.fitting.new_classes import find_junk, fit_new_classes
+from oodguard_training.guards.added_classes import AddedClasses
+from oodguard_training.guards.weights import read_weights, weights_file
+from oodguard_training.options import Folder
 from oodguard_training.progress import say
-from oodguard_training.publish import tensor_file, write_calibrated
 
-FEWEST_FITTED_PER_CLASS = 3
+FEWEST_PHOTOS_PER_CLASS, FEWEST_GROUPS_PER_CLASS = 10, 3
+DEFAULTS = AddClassConfig()
 
 
 @dataclass(frozen=True)
 class Addition:
-    """Accuracy and rejection are on held-out photos: the old classes', and the new ones'."""
+    """The figures are cross-validated."""
 
     bundle: Bundle
     added: list[str]
     fitted_on: int
-    held_out: int
-    old_accuracy: float | None
-    new_accuracy: float | None
-    old_rejected: float
+    findings: list[Finding]
+    old_relabelled: float
+    new_accuracy: float
     new_rejected: float
+    outliers_accepted: dict[str, float]
 
     def lines(self) -> list[str]:
-        def figures(accuracy: float | None, rejected: float) -> str:
-            right = "" if accuracy is None else f"{accuracy:.1%} right, "
-            return f"{right}{rejected:.1%} rejected, of the held-out photos"
-
-        return [
-            f"Bundle       {self.bundle.path}, with {len(self.bundle.manifest.classes)} classes",
-            f"Added        {listing(self.added)}",
-            f"Photos       {self.fitted_on} to fit, {self.held_out} to calibrate",
-            f"Old classes  {figures(self.old_accuracy, self.old_rejected)}",
-            f"New classes  {figures(self.new_accuracy, self.new_rejected)}",
-            f"Threshold    {self.bundle.calibration.threshold:.6g}",
-        ]
+        bundle = self.bundle
+        return aligned(
+            [
+                ("Bundle", f"{bundle.path}, with {len(bundle.manifest.classes)} classes"),
+                ("Added", listing(self.added)),
+                ("Photos", f"{self.fitted_on}"),
+                *set_aside_rows(self.findings),
+                (
+                    "Old classes",
+                    f"{self.old_relabelled:.1%} take a new label; the rest keep theirs",
+                ),
+                (
+                    "New classes",
+                    f"about {self.new_accuracy:.1%} right and {self.new_rejected:.1%} rejected, by "
+                    "cross-validation",
+                ),
+                ("Threshold", f"{bundle.calibration.threshold:.6g}"),
+                (
+                    "Lets in",
+                    describe_accepted(self.outliers_accepted),
+                ),
+                ("Audit", self.findings and str(beside(bundle, "audit.csv"))),
+            ]
+        )
 
 
 @torch.no_grad()
 def add_class(
-    bundle: Folder,
-    data: Folder,
-    output: Folder,
-    *,
-    reject_rate: float | None = None,
-    device: Device = "auto",
-    overwrite: bool = False,
-    seed: int = 0,
+    bundle: Folder, data: Folder, output: Folder, config: AddClassConfig = DEFAULTS
 ) -> Addition:
     """Add the classes in `data` (class/image, or one class's images) to a copy of `bundle`."""
     old, output = Bundle.open(bundle), Path(output)
-    check_destination(output, overwrite=overwrite)
-    recipe = _recipe_of(old)
-    manifest, half = old.manifest, bool(old.manifest.provenance.get("half_precision_weights"))
-    rate = old.calibration.reject_rate if reject_rate is None else reject_rate
-    confidence = old.calibration.confidence
-    added, fitted, held = _read_new_photos(Path(data), old, images_needed(rate, confidence), seed)
+    check_destination(output, overwrite=config.overwrite)
+    arguments, manifest, standing = _architecture_of(old), old.manifest, old.calibration
+    rate = standing.reject_rate if config.reject_rate is None else config.reject_rate
+    calibration = Calibration.at_rate(standing.scores, rate, standing.confidence, standing.groups)
+    dataset = read_dataset(Path(data), manifest.input)
+    added, photos = dataset.classes, dataset.train + dataset.calibration
+    _check_photos(added, photos, old, images_needed(rate, standing.confidence))
 
-    judge = Judge(**{**recipe["judge"], "levels": False, "allowances": False})
-    row = feature_row(sum(judge.widths) + recipe["logit_count"])
-    trunk = Trunk(
-        _trunk_of(old, files.MODEL, row), manifest.input, judge.widths, recipe["logit_count"]
+    guard = Guard(old, config.device)
+    outputs = run_graph(guard.engine, pixel_batches(photos, manifest.input, "Extracting features"))
+    labels = labels_of(photos)
+    groups = related(photos, outputs["embedding"]) if config.groups else np.arange(len(photos))
+    _check_groups(added, labels, groups)
+    junk = find_junk(outputs["embedding"], labels, groups) & (not config.keep_all)
+    findings = dataset.findings + [
+        Finding(photos[at].entry, "junk", "It is far from its class.")
+        for at in np.flatnonzero(junk)
+    ]
+    photos, labels, groups = (
+        [photos[at] for at in np.flatnonzero(~junk)],
+        labels[~junk],
+        groups[~junk],
     )
-    # An integer graph is for CPUs, and there are few photos.
-    integer = "int8" in str(manifest.provenance.get("shortcuts"))
-    extract = Extractor(trunk, "cpu" if integer else device)
-    rows = extract.photos(fitted + held, "Extracting features")
-    memory = Memory.from_file(old.read(files.FEATURES), judge.widths)
-    memory = extend(
-        judge, memory, rows, torch.tensor([p.label for p in fitted + held]), len(fitted)
-    )
-    balance(judge, memory, rate, confidence)
+    points, logits, scores = (outputs[name][~junk] for name in ("embedding", "logits", "score"))
 
-    say("Joining the score to the graph, and checking it against torch")
-    samples = np.stack([photo.read(manifest.input) for photo in held[:SAMPLES]])
-    half_trunk = _trunk_of(old, files.CUDA_HALF, row) if old.has(files.CUDA_HALF) else None
-    joined = Joined(extract, half_trunk, judge, samples, half=half)
-    contents = {**joined.files, files.FEATURES: memory.to_file()}
+    state = IncrementalState.from_file(old.read(files.FEATURES), points.shape[1])
+    new = fit_new_classes(state.bank, points, labels, groups, torch.from_numpy(scores), calibration)
+    logits = np.hstack([logits, logits.max(1, keepdims=True) + new.log_odds.numpy()])
+    labels = labels + len(manifest.classes)
+    independent = position_in_group(groups) == 0
+    answers, answered = (
+        _answers_after(standing.errors.answers, state.answered, new.module),
+        state.answered,
+    )
+    if len(answers):  # The new classes' answers alone would not speak for the old ones.
+        answers = np.append(answers, answers_of(logits, new.scores.numpy(), labels)[independent])
+        answered = torch.cat([answered, torch.from_numpy(points[independent])])
+    max_error = standing.errors.max_error if config.max_error is None else config.max_error
+    calibration = calibration.with_errors(ErrorBound(answers, max_error))
+
+    say("Joining the new classes to the graph, and checking it against torch")
+    samples = pixels_of(photos[:SAMPLES], manifest.input)
+    contents = _graphs(old, new.module, checking_batch(samples))
+    contents[files.FEATURES] = replace(
+        state,
+        bank=torch.cat([state.bank, torch.from_numpy(points)]),
+        labels=torch.cat([state.labels, torch.from_numpy(labels)]),
+        answered=answered,
+    ).to_file()
+    additions = arguments.get("additions", 0)
     if old.has(files.WEIGHTS):
-        network = {
-            k: v for k, v in load(old.read(files.WEIGHTS)).items() if k.startswith("network.")
-        }
-        contents[files.WEIGHTS] = tensor_file(
-            network | judge.state_dict(prefix="judge."), half=half
+        weights = read_weights(old) | new.module.state_dict(prefix=f"additions.{additions}.")
+        contents[files.WEIGHTS] = weights_file(weights, half=False)
+
+    references = {LEFT_OUT: guard.outliers.scores.get(LEFT_OUT, scores[:0])}
+    if OUTLIERS in guard.outliers.scores:
+        references[OUTLIERS] = _scores_after(
+            guard.outliers.scores[OUTLIERS], state.outliers, new.module
         )
-    logits, scores = map(torch.from_numpy, joined.score(memory.held_out))
-    groups = memory.held_out_groups
-    calibration = Calibration.at_rate(scores[groups == 0], rate, confidence)
     earlier = manifest.provenance.get("added_classes")
-    written = write_calibrated(
-        output,
+    draft = Draft(
         contents,
-        calibration,
-        classes=[*manifest.classes, *added],
-        spec=manifest.input,
-        method=manifest.method,
-        logits=None,
-        samples=samples,
-        fitted=old.fitted | digests_of(fitted),
-        architecture={"builder": "features", "arguments": {**recipe, "judge": judge.recipe()}},
+        [*manifest.classes, *added],
+        manifest.input,
+        manifest.method,
+        architecture={
+            "builder": "features",
+            "arguments": {**arguments, "additions": additions + 1},
+        },
         provenance={
             **manifest.provenance,
             "command": "add-class",
             "added_classes": [*(earlier if isinstance(earlier, list) else []), *added],
             "parent_digest": old.digest,
         },
-        overwrite=overwrite,
+        fitted={*old.fitted, *digests_of(photos)},
+        samples=samples,
+        outlier_scores=references,
     )
 
-    def accuracy(chosen: Tensor) -> float | None:
-        right = (logits.argmax(1) == memory.held_out_labels)[
-            chosen & (memory.held_out_labels != UNLABELLED)
-        ]
-        return float(right.float().mean()) if len(right) else None
+    def check(accepted: Mapping[str, float]) -> None:
+        cause = "the new photos are of that kind, or too varied to be a class"
+        suspects = [short_name(photos[at].path) for at in new.scores.argsort(descending=True)[:10]]
+        check_change(guard.outliers.accepted(calibration.threshold), accepted, cause, suspects)
 
-    new = groups == groups.max()
-    before, rejected = (
-        (groups != LEVELLING) & ~new,
-        (scores.double() >= calibration.threshold).float(),
-    )
-    shares = (float(rejected[chosen].mean()) for chosen in (before, new))
+    counts = _class_counts(old, state, logits)
+    written, accepted = write_checked(draft, calibration, counts, check, output, config)
+    write_findings(beside(written, "audit.csv"), findings)
+    accuracy = float(np.mean(logits.argmax(1) == labels))
+    rejected = float((new.scores >= calibration.threshold).float().mean())
     return Addition(
-        written, added, len(fitted), len(held), accuracy(before), accuracy(new), *shares
+        written, added, len(photos), findings, new.old_relabelled, accuracy, rejected, accepted
     )
 
 
-def extend(judge: Judge, memory: Memory, rows: Tensor, labels: Tensor, fitted: int) -> Memory:
-    """Refit `judge` with the first `fitted` rows as new classes, and hold the rest out."""
-    assert isinstance(judge.detector, SummaryDetector)
-    new = Summary.of(judge.layers(rows[:fitted]), labels[:fitted])
-    summary, group = memory.summary.with_classes(new), int(memory.class_groups.max()) + 1
-    judge.head = LinearHead().fit_generative(summary)
-    judge.detector.keep(**memory.detector_state).refit(summary)
-    return replace(
-        memory,
-        summary=summary,
-        held_out=torch.cat([memory.held_out, rows[fitted:]]),
-        held_out_labels=torch.cat(
-            [memory.held_out_labels, labels[fitted:] + len(memory.class_groups)]
-        ),
-        held_out_groups=torch.cat(
-            [memory.held_out_groups, torch.full((len(rows) - fitted,), group)]
-        ),
-        class_groups=torch.cat(
-            [memory.class_groups, torch.full_like(new.gaussians.counts, group).long()]
-        ),
-    )
-
-
-def balance(judge: Judge, memory: Memory, rate: float, confidence: float | None) -> None:
-    """Shift the score so that one γ keeps the rate for the first classes and each addition."""
-    judge.levels = judge.allowances = None
-    logits, scores, _ = judge(memory.held_out)
-    if (levelling := memory.held_out_groups == LEVELLING).any():
-        judge.levels = ClassLevels()
-        judge.levels.fit(scores[levelling], logits[levelling], rate)
-        scores = judge.levels(scores, logits)
-    judge.allowances = Allowances()
-    judge.allowances.fit(
-        scores, logits, memory.held_out_groups, memory.class_groups, rate, confidence
-    )
-
-
-def _recipe_of(bundle: Bundle) -> dict[str, Any]:
+def _architecture_of(bundle: Bundle) -> dict[str, Any]:
     manifest = bundle.manifest
-    able = [name for name in DETECTORS if issubclass(detector_class(name), SummaryDetector)]
-    if manifest.architecture is None or manifest.method not in able:
+    if manifest.architecture is None or not bundle.has(files.FEATURES):
         raise UsageError(
-            f"The method {manifest.method} would need the old photos to take a new class. "
-            f"These detectors do not: {', '.join(able)}."
-        )
-    if not bundle.has(files.FEATURES):
-        raise UsageError(
-            f"The bundle {manifest.name} holds serving files only, and add-class needs its "
-            f"{files.FEATURES}. Fit it again without --serving-only."
+            f"The bundle {manifest.name} has no {files.FEATURES}, so it would need the old photos "
+            "to take a new class. `fit` writes that file, unless it is given --serving-only or a "
+            "detector that takes a gradient step."
         )
     return manifest.architecture.arguments
 
 
-def _read_new_photos(
-    data: Path, old: Bundle, fewest_held: int, seed: int
-) -> tuple[list[str], list[Photo], list[Photo]]:
-    entries, strays = read_layout(data)
-    found = read_photos([e for e in entries if e.split != "test"], strays, old.manifest.input)
-    photos = found.train + found.calibration
-    if known := sorted(set(found.classes) & set(old.manifest.classes)):
+def _check_photos(added: list[str], photos: list[Photo], old: Bundle, fewest: int) -> None:
+    if known := sorted(set(added) & set(old.manifest.classes)):
         raise UsageError(f"The bundle already has these classes: {listing(known)}.")
     if seen := [str(photo.path) for photo in photos if photo.digest in old.fitted]:
         raise UsageError(
             f"The bundle was fitted on these photos, in its old classes: {listing(seen)}."
         )
-    fewest_fitted = FEWEST_FITTED_PER_CLASS * max(1, len(found.classes))
-    if len(photos) < fewest_fitted + fewest_held:
+    counts = Counter(added[photo.label] for photo in photos)
+    least = FEWEST_PHOTOS_PER_CLASS if len(added) > 1 else max(FEWEST_PHOTOS_PER_CLASS, fewest)
+    if small := [f"{name} has {counts[name]}" for name in added if counts[name] < least]:
         raise UsageError(
-            f"Too few images: {data} has {len(photos)} distinct readable ones, and at least "
-            f"{fewest_fitted + fewest_held} are needed ({fewest_fitted} to fit on, and "
-            f"{fewest_held} to keep the reject rate; a higher --reject-rate needs fewer)."
+            f"Too few images: {listing(small)} distinct readable ones, and at least {least} are "
+            "needed for a class."
         )
-    count = max(fewest_held, math.ceil(CALIBRATION_SHARE * len(photos)))
-    return found.classes, *hold_out(photos, count, seed)
+    if len(photos) < fewest:
+        raise UsageError(
+            f"Too few images: there are {len(photos)} distinct readable ones, and at least "
+            f"{fewest} are needed to keep the reject rate; a higher --reject-rate needs fewer."
+        )
 
 
-def _trunk_of(bundle: Bundle, file: str, row: onnx.ValueInfoProto) -> onnx.ModelProto:
-    graph = onnx.load_from_string(bundle.read(file))
-    unchain(graph, JUDGE_PREFIX, row)
-    return graph
+def _check_groups(added: list[str], labels: Indices, groups: Indices) -> None:
+    counts = {name: len(set(groups[labels == label])) for label, name in enumerate(added)}
+    if small := [f"{name} has {n}" for name, n in counts.items() if n < FEWEST_GROUPS_PER_CLASS]:
+        raise UsageError(
+            f"Too few groups: {listing(small)}, where photos of one burst or subfolder count as "
+            f"one, and {FEWEST_GROUPS_PER_CLASS} are needed. Pass --no-groups if the photos are "
+            "independent."
+        )
+
+
+def _graphs(old: Bundle, module: AddedClasses, samples: Pixels) -> dict[str, bytes]:
+    """The old graphs, whole, each followed by the new classes."""
+    spec = old.manifest.input
+    outputs = Engine(old.read(files.MODEL), spec, "cpu").outputs(samples)
+    before = [torch.from_numpy(outputs[name]) for name in OUTPUTS]
+    tail = trace(
+        module,
+        {f"old_{name}": each[:2].clone() for name, each in zip(OUTPUTS, before, strict=True)},
+        OUTPUTS,
+    )
+
+    def extended(file: str) -> onnx.ModelProto:
+        return chain(onnx.load_from_string(old.read(file)), tail, OUTPUTS)
+
+    graphs = {
+        files.MODEL: check_graph(
+            extended(files.MODEL), spec, samples, as_outputs(module(*before)), EXACT
+        )
+    }
+    if old.has(files.CUDA_HALF):
+        graphs[files.CUDA_HALF] = extended(files.CUDA_HALF).SerializeToString()
+    return graphs
+
+
+def _scores_after(scores: NDArray[Any], embeddings: Tensor, module: AddedClasses) -> Floats:
+    log_odds = module.log_odds(embeddings)
+    return module.lowered(
+        torch.tensor(scores.tolist()), log_odds, embeddings @ module.means
+    ).numpy()
+
+
+def _answers_after(
+    answers: NDArray[np.void], embeddings: Tensor, module: AddedClasses
+) -> NDArray[np.void]:
+    """The old photos' answers, as the new bundle would give them."""
+    odds, after = module.log_odds(embeddings).double().exp().numpy(), answers.copy()
+    top = answers["confidence"]
+    after["score"] = _scores_after(answers["score"], embeddings, module)
+    after["confidence"] = top * odds.max(1, initial=1) / (1 + top * odds.sum(1))
+    after["wrong"] |= (odds > 1).any(1)
+    return after
+
+
+def _class_counts(old: Bundle, state: IncrementalState, logits: Floats) -> list[int]:
+    """The mix to expect: the new classes in the proportion that their photos have to the old."""
+    counts, share = old.manifest.calibration.class_counts, 1.0
+    if counts is None:
+        counts = state.labels.bincount().tolist()
+    else:
+        share = min(1.0, sum(counts) / max(len(old.fitted), 1))
+    predicted = np.bincount(logits.argmax(1), minlength=logits.shape[1])
+    return [*counts, *np.ceil(share * predicted[len(counts) :]).astype(int).tolist()]

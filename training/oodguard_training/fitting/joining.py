@@ -1,52 +1,57 @@
-"""A judge joined to its trunk in ONNX: the graphs that ship."""
+"""A scoring head joined to its feature extractor in ONNX: the graphs that ship."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
-from torch import Tensor
 
 from oodguard.bundle import files
 from oodguard.images import Pixels
-from oodguard.runtime.engine import Floats
-from oodguard_training.export import EXACT, HALVED, check_graph, checking_batch
-from oodguard_training.fitting.guard import Judge
-from oodguard_training.graphs.editing import chain, cpu_session, store_in_half
-from oodguard_training.graphs.tracing import trace
-from oodguard_training.networks.extraction import Extractor
-from oodguard_training.networks.trunk import FEATURES
+from oodguard_training.bundling.draft import Graphs, Outputs
+from oodguard_training.data.photos import Photo
+from oodguard_training.export.editing import chain, cpu_session, store_in_half
+from oodguard_training.export.guard import (
+    EXACT,
+    HALVED,
+    OUTPUTS,
+    as_outputs,
+    check_graph,
+    checking_batch,
+)
+from oodguard_training.export.tracing import trace
+from oodguard_training.fitting.extraction import FeatureRunner
+from oodguard_training.guards.scoring_head import ScoringHead
+from oodguard_training.models.extractor import FEATURES
 
-JUDGE_PREFIX = "judge/"
-SAMPLES, ROWS_AT_ONCE = 16, 256
+ROWS_AT_ONCE = 256
 
 
-class Joined:
-    """`files` are the graphs, checked against torch. The judge is in single precision in each."""
+def join(
+    runner: FeatureRunner,
+    half_extractor: onnx.ModelProto | None,
+    head: ScoringHead,
+    samples: Pixels,
+    *,
+    half: bool,
+) -> Graphs:
+    """The graphs, checked against torch. The scoring head is in single precision in each."""
+    samples = checking_batch(samples)
+    extractor, rows = runner.extractor, runner([samples])
+    tail = trace(head, {FEATURES: rows[:2].clone()}, OUTPUTS)
+    if half:
+        store_in_half(tail)
+    whole, tolerance = chain(extractor.graph, tail, OUTPUTS), HALVED if half else EXACT
+    graphs = {
+        files.MODEL: check_graph(whole, extractor.spec, samples, as_outputs(head(rows)), tolerance)
+    }
+    if half_extractor:
+        graphs[files.CUDA_HALF] = chain(half_extractor, tail, OUTPUTS).SerializeToString()
+    session = cpu_session(tail)
 
-    def __init__(
-        self,
-        extract: Extractor,
-        half_trunk: onnx.ModelProto | None,
-        judge: Judge,
-        samples: Pixels,
-        *,
-        half: bool,
-    ) -> None:
-        samples = checking_batch(samples)
-        trunk, rows = extract.trunk, extract([samples])
-        tail = trace(judge, rows[:2].clone(), FEATURES, ("logits", "score", "embedding"))
-        if half:
-            store_in_half(tail)
-        expected = [output.numpy() for output in judge(rows)]
-        whole, tolerance = chain(trunk.graph, tail, JUDGE_PREFIX), HALVED if half else EXACT
-        self.files = {files.MODEL: check_graph(whole, trunk.spec, samples, expected, tolerance)}
-        if half_trunk:
-            self.files[files.CUDA_HALF] = chain(half_trunk, tail, JUDGE_PREFIX).SerializeToString()
-        self._tail = cpu_session(tail)
+    def score(photos: Sequence[Photo], description: str) -> Outputs:
+        """Run the shipped graph's own nodes from the features on, which are often cached."""
+        batches = runner.photos(photos, description).split(ROWS_AT_ONCE)
+        parts = [session.run(OUTPUTS, {FEATURES: batch.numpy()}) for batch in batches]
+        return dict(zip(OUTPUTS, map(np.concatenate, zip(*parts, strict=True)), strict=True))
 
-    def score(self, rows: Tensor) -> tuple[Floats, Floats]:
-        """Run the shipped graph's own nodes from the trunk's rows on, for logits and scores."""
-        parts = [
-            self._tail.run(["logits", "score"], {FEATURES: part.numpy()})
-            for part in rows.split(ROWS_AT_ONCE)
-        ]
-        logits, scores = map(np.concatenate, zip(*parts, strict=True))
-        return logits, scores
+    return Graphs(graphs, score)

@@ -1,5 +1,6 @@
-"""Fitting a judge on a trunk's features."""
+"""Fitting a scoring head on an extractor's features."""
 
+import copy
 import random
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,108 +9,139 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oodguard.errors import UsageError
 from oodguard.images import Pixels
 from oodguard_training.attacks.classifier import fgsm
-from oodguard_training.attacks.worst_case import to_levels
-from oodguard_training.data import Photo
-from oodguard_training.detectors.auto import Auto, with_mined_outliers
-from oodguard_training.detectors.base import TORCH_BATCH, Contrast, Material, See, SteppingDetector
-from oodguard_training.detectors.mahalanobis import Generative
-from oodguard_training.detectors.summary import Summary
-from oodguard_training.fitting.guard import FeatureGuard, Judge, detector_class
-from oodguard_training.fitting.head import LinearHead
-from oodguard_training.fitting.offsets import ClassLevels
-from oodguard_training.fitting.options import FitOptions
-from oodguard_training.loading import pixel_batches
-from oodguard_training.networks.extraction import Extractor
-from oodguard_training.networks.trunk import Trunk
-from oodguard_training.progress import say
-from oodguard_training.tensors import to_images
+from oodguard_training.bundling.draft import Outputs
+from oodguard_training.data.dataset import Dataset
+from oodguard_training.data.photos import Photo, groups_of, labels_of, pixels_of
+from oodguard_training.data.splits import group_folds
+from oodguard_training.detectors.base import NO_INPUTS, FeatureFn, FitInputs, TuningSet
+from oodguard_training.export.guard import as_outputs
+from oodguard_training.fitting.config import FitConfig
+from oodguard_training.fitting.extraction import FeatureRunner
+from oodguard_training.guards.features import FeatureGuard
+from oodguard_training.guards.linear_head import LinearHead
+from oodguard_training.guards.offsets import ClassOffsets
+from oodguard_training.guards.scoring_head import ScoringHead
+from oodguard_training.progress import say, track
+from oodguard_training.tensors import map_images, to_pixels
 
-MOST_CONTRAST_PHOTOS = 250
-
-
-def wants_contrast(options: FitOptions) -> bool:
-    kind = detector_class(options.detector)
-    return kind.needs_contrast or (options.outliers is not None and kind is not Auto)
+MOST_TUNING_PHOTOS = 250
+FOLDS = 5
 
 
-def judge_with_head(
-    detector: str, widths: list[int], rows: Tensor, labels: Tensor, pool: Tensor | None = None
-) -> tuple[Judge, Material]:
-    """Fit what comes before the detector. Rows that end in logits need no head."""
-    judge = Judge(detector, widths)
-    summary = Summary.of(judge.layers(rows), labels)
-    if pool is not None:
-        summary = with_mined_outliers(summary, pool[:, : sum(widths)])
-    if isinstance(judge.detector, Generative):
-        judge.head = LinearHead().fit_generative(summary)
-    elif rows.shape[1] == sum(widths):
-        judge.head = LinearHead().fit(judge.layers(rows)[-1], labels)
-    linear = None if judge.head is None else (judge.head.weight, judge.head.bias)
-    return judge, Material(summary, judge.read(rows), labels, linear)
+def fit_labels(head: ScoringHead, rows: Tensor, labels: Tensor, groups: Tensor) -> None:
+    """Fit what gives the logits. Rows that end in a classifier's need nothing."""
+    final = head.layers(rows)[-1]
+    if head.detector.needs.nearest_mean_labels:
+        head.head = LinearHead().fit_generative(final, labels, groups)
+    elif rows.shape[1] == sum(head.widths):
+        head.head = LinearHead().fit(final, labels, groups)
+
+
+def fit_detector(head: ScoringHead, rows: Tensor, labels: Tensor, inputs: FitInputs) -> None:
+    if head.head is not None:
+        inputs = replace(inputs, last_linear=(head.head.weight, head.head.bias))
+    head.detector.fit(head.read(rows), labels, inputs)
+
+
+def fit_head(
+    head: ScoringHead, rows: Tensor, labels: Tensor, inputs: FitInputs = NO_INPUTS
+) -> ScoringHead:
+    groups = torch.arange(len(labels)) if inputs.groups is None else inputs.groups
+    fit_labels(head, rows, labels, groups)
+    fit_detector(head, rows, labels, inputs)
+    return head
 
 
 @torch.no_grad()
 def learn(
-    extract: Extractor,
-    train: Sequence[Photo],
+    runner: FeatureRunner,
+    dataset: Dataset,
     tuning: Sequence[Photo],
     outliers: Sequence[Photo],
-    options: FitOptions,
-) -> tuple[Judge, Summary]:
-    """`tuning` photos are neither fitted on nor calibrated on."""
-    trunk = extract.trunk
-    rows = extract.photos(train, "Extracting features")
-    mines = bool(outliers) and not wants_contrast(options)
-    pool = extract.photos(outliers, "Extracting the outliers' features") if mines else None
-    say(f"Fitting the detector {options.detector}")
-    labels = torch.tensor([photo.label for photo in train])
-    judge, material = judge_with_head(options.detector, trunk.widths, rows, labels, pool)
-    guard = FeatureGuard(trunk.network, judge) if trunk.network else None
-    material = replace(
-        material, last_linear=material.last_linear or trunk.last_linear, see=guard and guard.see
-    )
-    if wants_contrast(options):
-        contrast = _contrast(trunk, tuning, outliers, material.see)
-        both = np.concatenate([contrast.inliers, contrast.negatives])
-        features = judge.read(extract(np.array_split(both, extract.engine.streams)))
-        material = replace(material, contrast=contrast, contrast_features=features)
-    judge.detector.fit(material)
+    config: FitConfig,
+) -> tuple[ScoringHead, Outputs | None]:
+    """Also return the calibration photos' outputs, if they have to be cross-validated.
 
-    if options.per_class:
-        paths, description = [photo.path for photo in tuning], "Levelling the classes"
-        if guard and isinstance(judge.detector, SteppingDetector):
-            batches = pixel_batches(paths, trunk.spec, description)
-            outputs = [guard(to_images(torch.from_numpy(batch))) for batch in batches]
-            logits, scores = (torch.cat(parts) for parts in zip(*outputs, strict=True))
+    `tuning` photos are neither fitted on nor calibrated on.
+    """
+    extractor = runner.extractor
+    head = ScoringHead(config.detector, extractor.widths)
+    needs, guard = head.detector.needs, extractor.network and FeatureGuard(extractor.network, head)
+    rows, labels, groups = _arrays(runner, dataset.train)
+    say(f"Fitting the detector {config.detector}")
+    fit_labels(head, rows, labels, groups)
+    inputs = FitInputs(groups, last_linear=extractor.last_linear)
+    if guard:
+        inputs = replace(inputs, feature_fn=guard.features)
+    if outliers and needs.outliers == "features":
+        inputs = replace(inputs, outliers=head.read(runner.photos(outliers, "Reading outliers")))
+    elif outliers or needs.tuning:
+        inputs = replace(
+            inputs, tuning=_tuning_set(runner, head, tuning, outliers, inputs.feature_fn)
+        )
+    fit_detector(head, rows, labels, inputs)
+
+    if config.per_class:
+        if guard and needs.gradients:
+            pixels = pixels_of(tuning, extractor.spec)
+            logits, scores = (
+                map_images(guard.logits, pixels),
+                map_images(lambda x: guard(x)[1], pixels),
+            )
         else:
-            logits, scores, _ = judge(extract.as_shipped().photos(tuning, description))
-        judge.levels = ClassLevels()
-        judge.levels.fit(scores, logits, options.reject_rate)
-    return judge, material.summary
+            logits, scores, _ = head(runner.as_shipped().photos(tuning, "Evening out the classes"))
+        head.class_offsets = ClassOffsets()
+        head.class_offsets.fit(scores, logits, config.reject_rate)
+    cross_validated = dataset.is_cross_validated
+    return head, _cross_validate(head, runner, dataset, inputs) if cross_validated else None
 
 
-def _contrast(
-    trunk: Trunk, tuning: Sequence[Photo], outliers: Sequence[Photo], see: See | None
-) -> Contrast:
-    def sample(photos: Sequence[Photo], description: str) -> Pixels:
-        paths = [photo.path for photo in photos]
-        chosen = random.Random(0).sample(paths, min(len(paths), MOST_CONTRAST_PHOTOS))
-        return np.concatenate(list(pixel_batches(chosen, trunk.spec, description)))
-
-    inliers = sample(tuning, "Reading the tuning photos")
-    if outliers:
-        return Contrast(inliers, sample(outliers, "Reading outliers"))
-    if see is None:
-        raise UsageError("An ONNX classifier gives no gradients for FGSM copies; pass --outliers.")
-    return Contrast(inliers, fgsm_copies(inliers, see))
-
-
-def fgsm_copies(pixels: Pixels, see: See) -> Pixels:
+def fgsm_copies(pixels: Pixels, feature_fn: FeatureFn) -> Pixels:
     def attack(images: Tensor) -> Tensor:
-        return fgsm(lambda points: see(points).logits, images, see(images).logits.argmax(1))
+        return fgsm(lambda x: feature_fn(x).logits, images, feature_fn(images).logits.argmax(1))
 
-    attacked = [attack(to_images(part)) for part in torch.from_numpy(pixels).split(TORCH_BATCH)]
-    return to_levels(torch.cat(attacked)).permute(0, 2, 3, 1).contiguous().numpy()
+    return to_pixels(map_images(attack, pixels))
+
+
+def _arrays(runner: FeatureRunner, photos: Sequence[Photo]) -> tuple[Tensor, Tensor, Tensor]:
+    labels, groups = map(torch.from_numpy, (labels_of(photos), groups_of(photos)))
+    return runner.photos(photos, "Extracting features"), labels, groups
+
+
+def _tuning_set(
+    runner: FeatureRunner,
+    head: ScoringHead,
+    tuning: Sequence[Photo],
+    outliers: Sequence[Photo],
+    feature_fn: FeatureFn,
+) -> TuningSet:
+    def sample(photos: Sequence[Photo]) -> Pixels:
+        chosen = random.Random(0).sample(photos, min(len(photos), MOST_TUNING_PHOTOS))
+        return pixels_of(chosen, runner.extractor.spec)
+
+    inliers = sample(tuning)
+    pixels = np.concatenate(
+        [inliers, sample(outliers) if outliers else fgsm_copies(inliers, feature_fn)]
+    )
+    features = head.read(runner(np.array_split(pixels, runner.engine.streams)))
+    return TuningSet(pixels, (torch.arange(len(pixels)) >= len(inliers)).float(), features)
+
+
+def _cross_validate(
+    head: ScoringHead, runner: FeatureRunner, dataset: Dataset, inputs: FitInputs
+) -> Outputs:
+    """Score each calibration photo with a copy of `head` that is fitted without its group."""
+    photos = dataset.calibration
+    folds = group_folds(labels_of(photos), groups_of(photos), FOLDS)
+    fold_of = {photo.group: fold for photo, fold in zip(photos, folds, strict=True)}
+    shipped = runner.as_shipped().photos(photos, "Calibrating")
+    outputs = as_outputs(head(shipped))
+    for fold in track(range(FOLDS), "Cross-validating over the groups", FOLDS):
+        rest = [photo for photo in dataset.train if fold_of.get(photo.group) != fold]
+        rows, labels, groups = _arrays(runner, rest)
+        refitted = fit_head(copy.deepcopy(head), rows, labels, replace(inputs, groups=groups))
+        for name, values in as_outputs(refitted(shipped[folds == fold])).items():
+            outputs[name][folds == fold] = values
+    return outputs

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from oodguard_training.trainer.recipe import Recipe
+from oodguard_training.attacks.adversary import TrainingAttack
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,11 @@ class Objective(nn.Module):
         """Look at uint8 samples of both sides before training, if the recipe asks for that."""
 
     def perturb(
-        self, network: nn.Module, batch: Batch, recipe: Recipe, generator: torch.Generator | None
+        self,
+        network: nn.Module,
+        batch: Batch,
+        attack: TrainingAttack,
+        generator: torch.Generator | None,
     ) -> Batch:
         """Change the batch before the step, with the network in evaluation mode."""
         return batch
@@ -68,7 +72,7 @@ class Objective(nn.Module):
         top = outputs.topk(self.classes, dim=1).values
         return torch.logsumexp(top[:, 1:], dim=1) - top[:, 0]
 
-    def judge(self, network: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+    def logits_and_score(self, network: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
         """The class logits and the OOD score, as they are served."""
         outputs = network(images)
         return outputs[:, : self.classes], self.score(outputs)

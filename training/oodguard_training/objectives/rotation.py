@@ -27,7 +27,7 @@ class Rotation(Objective):
         logits, rotation_loss = self._run(network, batch.inliers)
         return functional.cross_entropy(logits, batch.labels) + rotation_loss.mean()
 
-    def judge(self, network: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+    def logits_and_score(self, network: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
         logits, rotation_loss = self._run(network, images)
         divergence = self.outlier_loss(logits) - math.log(self.classes)
         return logits, rotation_loss - divergence

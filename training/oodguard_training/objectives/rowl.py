@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from oodguard_training.attacks.adversary import TrainingAttack
 from oodguard_training.attacks.pgd import project, random_start
 from oodguard_training.objectives.base import Batch, Objective
-from oodguard_training.trainer.recipe import Recipe
 
 
 class Rowl(Objective):
@@ -17,19 +17,23 @@ class Rowl(Objective):
         return self.classes + 1
 
     def perturb(
-        self, network: nn.Module, batch: Batch, recipe: Recipe, generator: torch.Generator | None
+        self,
+        network: nn.Module,
+        batch: Batch,
+        attack: TrainingAttack,
+        generator: torch.Generator | None,
     ) -> Batch:
         """Every image and its attacked copy, all labelled."""
         clean = torch.cat([batch.inliers, batch.outliers])
         labels = functional.pad(batch.labels, (0, len(batch.outliers)), value=self.classes)
-        radius = recipe.attack.radius
+        radius = attack.radius
         # Not `pgd`: the target changes at each step, so there is no best iterate to keep.
         attacked = random_start(clean, radius, generator)
-        for _ in range(recipe.attack.steps):
+        for _ in range(attack.steps):
             wrong = (labels + torch.randint_like(labels, 1, self.outputs)) % self.outputs
             loss = functional.cross_entropy(network(attacked.requires_grad_()), wrong)
             (gradient,) = torch.autograd.grad(loss, attacked)
-            moved = attacked.detach() - recipe.attack.step * gradient.sign()
+            moved = attacked.detach() - attack.step * gradient.sign()
             attacked = project(moved, clean, radius)
         return Batch(torch.cat([clean, attacked]), labels.repeat(2), batch.outliers[:0])
 

@@ -1,45 +1,43 @@
 """The default detector: a Gaussian process on the features, tuned by leaving classes out."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
-from oodguard_training.detectors.auto.members import Members
-from oodguard_training.detectors.auto.selection import Selection, select, small_sample
-from oodguard_training.detectors.base import Features, Material, SummaryDetector
-from oodguard_training.detectors.summary import Summary
-from oodguard_training.trainer.mining import informative_slice
+from oodguard_training.detectors.auto.members import Members, Sample
+from oodguard_training.detectors.auto.selection import exact_sample, select
+from oodguard_training.detectors.base import NO_INPUTS, Detector, Features, FitInputs, Needs
+from oodguard_training.detectors.sampling import balanced_sample
+from oodguard_training.transforms.mining import informative_slice
 
-MOST_MINED = 2048
-MINING_QUANTILE = 0.125
+MOST_MINED, MINING_QUANTILE, ROWS_AT_ONCE = 2048, 0.125, 4096
 
 
-class Auto(SummaryDetector):
-    taps = "detail"
-    takes_outliers = True
+class Auto(Detector):
+    needs = Needs(layers="detail", outliers="features")
+    rejects_far_outliers = True
     weights: Tensor
-    selection: Selection | None = None
 
     def __init__(self, layer_count: int) -> None:
         super().__init__(layer_count)
         self.members = Members(layer_count)
 
-    def fit(self, material: Material) -> None:
-        self.selection = select(material.summary)
-        self.layer_count = self.selection.chosen.depth
-        self.members = Members(self.layer_count)
-        self.keep(weights=torch.tensor(self.selection.chosen.weights))
-        self.refit(material.summary)
-
-    def refit(self, summary: Summary) -> None:
-        outliers = list(summary.outliers.split(summary.widths, dim=1))
-        layers, labels = small_sample(summary)
-        self.members.fit(layers, labels, outliers, exact=True)
-        if len(labels) < len(summary.labels):
+    def fit(self, features: Features, labels: Tensor, inputs: FitInputs = NO_INPUTS) -> None:
+        """A second fit keeps the first one's mix, so that its scores have the same scale."""
+        groups = torch.arange(len(labels)) if inputs.groups is None else inputs.groups
+        bank = Sample(features.layers, labels, groups).take(balanced_sample(labels))
+        outliers = [layer[:0] for layer in bank.layers]
+        if inputs.outliers is not None:
+            outliers = _mine(bank, inputs.outliers.layers)
+        if self.selection is None:
+            mix, self.selection = select(bank, outliers)
+            self.layer_count, self.members = mix.depth, Members(mix.depth)
+            self.keep(weights=torch.tensor(mix.weights))
+        exact = exact_sample(bank)
+        self.members.fit(exact, outliers, exact=True)
+        if len(exact.labels) < len(bank.labels):
             # Only the exact fit knows the scores' spread on fresh photos.
             centre, scale = self.members.centre, self.members.scale
-            self.members.fit(summary.layers, summary.labels, outliers, exact=False)
+            self.members.fit(bank, outliers, exact=False)
             self.members.keep(centre=centre, scale=scale)
 
     def forward(self, features: Features) -> Tensor:
@@ -47,12 +45,10 @@ class Auto(SummaryDetector):
         return scores
 
 
-def with_mined_outliers(summary: Summary, pool: Tensor) -> Summary:
+def _mine(bank: Sample, pool: list[Tensor]) -> list[Tensor]:
     """Keep the outliers that look most like the data, past those that may really belong to it."""
-    members, none = Members(1), list(pool[:0].split(summary.widths, dim=1))
-    members.fit(summary.layers, summary.labels, none, exact=False)
-    novelty = [members(list(part.split(summary.widths, dim=1)))[:, 0] for part in pool.split(4096)]
-    keep = max(1, min(MOST_MINED, len(pool) // 2))
-    return replace(
-        summary, outliers=pool[informative_slice(torch.cat(novelty), keep, MINING_QUANTILE)]
-    )
+    members = Members(1)
+    members.fit(bank, [pool[-1][:0]], exact=False)
+    variance = torch.cat([members([part])[:, 0] for part in pool[-1].split(ROWS_AT_ONCE)])
+    kept = informative_slice(variance, max(1, min(MOST_MINED, len(variance) // 2)), MINING_QUANTILE)
+    return [layer[kept] for layer in pool]

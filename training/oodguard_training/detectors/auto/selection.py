@@ -1,7 +1,7 @@
 """Choosing how to combine scores, by leaving whole classes out of the training photos."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from statistics import fmean
 
@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from oodguard_training.detectors.auto.members import NAMES, Members
-from oodguard_training.detectors.summary import Summary, balanced_sample
+from oodguard_training.detectors.auto.members import NAMES, Members, Sample
+from oodguard_training.detectors.base import LeftOutClass, Selection
+from oodguard_training.detectors.sampling import balanced_sample
 from oodguard_training.detectors.tuning import accepted_share
 
 FOLDS = 3
 PHOTOS_COMPARED, FEWEST_PER_CLASS = 1024, 3
-# Novelty and remoteness always have weight 1: they stop far outliers, which no class stands for.
-MISFIT_WEIGHTS = (0.3, 0.15, 0.5)
+# Variance and distance always have weight 1: they stop far outliers, which no class stands for.
+CLASS_MEAN_WEIGHTS = (0.3, 0.15, 0.5)
 OUTLIER_WEIGHTS = (0.25, 0.0, 0.5, 1.0)
 # A few classes make a noisy test, so the first choice stands unless another is clearly better.
 MARGIN = 0.03
@@ -39,22 +40,6 @@ class Mix:
 
 
 @dataclass(frozen=True)
-class Impostor:
-    """What became of a class while it was left out."""
-
-    label: int
-    accepted: float
-    taken_for: int
-
-
-@dataclass(frozen=True)
-class Selection:
-    chosen: Mix
-    accepted_by_score: dict[str, float]
-    impostors: list[Impostor]
-
-
-@dataclass(frozen=True)
 class _Trial:
     inside: Tensor
     outside: Tensor
@@ -65,11 +50,12 @@ class _Trial:
         weights = torch.tensor(mix.weights)
         return accepted_share(self.inside @ weights, self.outside @ weights)
 
-    def impostors(self, mix: Mix) -> list[Impostor]:
+    def left_out_classes(self, mix: Mix) -> list[LeftOutClass]:
         weights = torch.tensor(mix.weights)
         return [
-            Impostor(
+            LeftOutClass(
                 label,
+                self.outside[own] @ weights,
                 accepted_share(self.inside @ weights, self.outside[own] @ weights, [0.05]),
                 int(self.taken_for[own].mode().values),
             )
@@ -78,45 +64,62 @@ class _Trial:
         ]
 
 
-def select(summary: Summary) -> Selection:
-    depths = sorted({1, len(summary.widths)})
-    outlier_weights = OUTLIER_WEIGHTS if len(summary.outliers) else (0.0,)
-    mixes = [
-        Mix(depth, (1.0, misfit, outlier, 1.0))
-        for depth, misfit, outlier in product(depths, MISFIT_WEIGHTS, outlier_weights)
+def select(bank: Sample, outliers: list[Tensor]) -> tuple[Mix, Selection]:
+    depths = sorted({1, len(bank.layers)})
+    outlier_weights = OUTLIER_WEIGHTS if len(outliers[-1]) else (0.0,)
+    default, *others = mixes = [
+        Mix(depth, (1.0, class_mean, outlier, 1.0))
+        for depth, class_mean, outlier in product(depths, CLASS_MEAN_WEIGHTS, outlier_weights)
     ]
-    class_count = len(summary.gaussians.counts)
-    if class_count < FOLDS:
-        return Selection(mixes[0], {}, [])
+    if bank.labels.max() + 1 < FOLDS:
+        reason = f"With fewer than {FOLDS} classes there is no comparison."
+        return default, Selection(str(default), reason, {}, [])
 
-    layers, labels = small_sample(summary)
-    outliers = list(summary.outliers.split(summary.widths, dim=1))
-    fold_of = _folds(summary.gaussians.means - summary.gaussians.centre)
+    sample, fold_of = exact_sample(bank), _folds(bank)
     trials: dict[int, list[_Trial]] = defaultdict(list)
     reference = []
     for fold in range(FOLDS):
-        seen = fold_of[labels] != fold
-        reference.append(_nearest_neighbour_accepts(layers[-1], seen))
+        seen = fold_of[sample.labels] != fold
+        reference.append(_nearest_neighbour_accepts(sample, seen))
         for depth in depths:
-            trials[depth].append(_leave_out(depth, layers, labels, seen, outliers))
+            trials[depth].append(_leave_out(depth, sample, seen, outliers))
 
     alone = [Mix(depths[0], (1.0, 0.0, 0.0, 0.0)), Mix(depths[0], (0.0, 1.0, 0.0, 0.0))]
     accepted = {m: fmean(t.accepted(m) for t in trials[m.depth]) for m in [*mixes, *alone]}
-    chosen = min(mixes, key=lambda mix: accepted[mix] + MARGIN * (mix != mixes[0]))
-    impostors = [each for trial in trials[chosen.depth] for each in trial.impostors(chosen)]
+    best = min(others, key=accepted.__getitem__)
+    chosen = best if accepted[best] + MARGIN < accepted[default] else default
     table = {str(mix): share for mix, share in accepted.items()} | {REFERENCE: fmean(reference)}
-    return Selection(chosen, table, sorted(impostors, key=lambda each: -each.accepted))
+    classes = [each for trial in trials[chosen.depth] for each in trial.left_out_classes(chosen)]
+    classes.sort(key=lambda each: -each.accepted)
+    reason = _reason(accepted[chosen], accepted[best], min(table.values()))
+    return chosen, Selection(str(chosen), reason, table, classes)
 
 
-def small_sample(summary: Summary) -> tuple[list[Tensor], Tensor]:
-    """The layers and labels of few enough photos for an exact Gaussian process."""
-    count = max(PHOTOS_COMPARED, FEWEST_PER_CLASS * len(summary.gaussians.counts))
-    kept = balanced_sample(summary.labels, count)
-    return [layer[kept] for layer in summary.layers], summary.labels[kept]
+def exact_sample(bank: Sample) -> Sample:
+    """Few enough photos for an exact Gaussian process."""
+    count = max(PHOTOS_COMPARED, FEWEST_PER_CLASS * (int(bank.labels.max()) + 1))
+    return bank.take(balanced_sample(bank.labels, count))
 
 
-def _folds(means: Tensor) -> Tensor:
+def _reason(chosen: float, best_other_mix: float, best_of_all: float) -> str:
+    reasons = []
+    if best_other_mix < chosen:
+        reasons.append(
+            f"The default mix stands unless another is {100 * MARGIN:g} points better, since a "
+            "smaller lead on so few classes is mostly chance."
+        )
+    if best_of_all < min(chosen, best_other_mix):
+        reasons.append(
+            "A single score is listed for comparison only: alone, it would let more unrelated "
+            "photos through, which this test cannot show."
+        )
+    return " ".join(reasons) or "It let the fewest through."
+
+
+def _folds(bank: Sample) -> Tensor:
     """Part lookalikes: left out together, neither would show that it can pass for the other."""
+    points = functional.normalize(bank.layers[-1])
+    means = functional.one_hot(bank.labels).T.float() @ (points - points.mean(0))
     directions = functional.normalize(means)
     similarity = (directions @ directions.T).fill_diagonal_(-1)
     members: list[list[int]] = [[] for _ in range(FOLDS)]
@@ -131,16 +134,16 @@ def _folds(means: Tensor) -> Tensor:
     return fold_of
 
 
-def _leave_out(
-    depth: int, layers: list[Tensor], labels: Tensor, seen: Tensor, outliers: list[Tensor]
-) -> _Trial:
-    classes, renumbered = labels[seen].unique(return_inverse=True)
-    members, unseen = Members(depth), [layer[~seen] for layer in layers]
-    inside = members.fit([layer[seen] for layer in layers], renumbered, outliers, exact=True)
-    return _Trial(inside, members(unseen), labels[~seen], classes[members.likeliest_class(unseen)])
+def _leave_out(depth: int, sample: Sample, seen: Tensor, outliers: list[Tensor]) -> _Trial:
+    known, unseen, members = sample.take(seen), sample.take(~seen), Members(depth)
+    classes, renumbered = known.labels.unique(return_inverse=True)
+    inside = members.fit(replace(known, labels=renumbered), outliers, exact=True)
+    taken_for = classes[members.likeliest_class(unseen.layers)]
+    return _Trial(inside, members(unseen.layers), unseen.labels, taken_for)
 
 
-def _nearest_neighbour_accepts(final: Tensor, seen: Tensor) -> float:
-    points = functional.normalize(final)
-    among_seen = (points[seen] @ points[seen].T).fill_diagonal_(-1)
-    return accepted_share(-among_seen.amax(1), -(points[~seen] @ points[seen].T).amax(1))
+def _nearest_neighbour_accepts(sample: Sample, seen: Tensor) -> float:
+    points = functional.normalize(sample.layers[-1])
+    similarity = points @ points[seen].T
+    nearest = similarity.masked_fill(sample.groups[:, None] == sample.groups[seen], -1).amax(1)
+    return accepted_share(-nearest[seen], -nearest[~seen])

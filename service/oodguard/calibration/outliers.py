@@ -1,0 +1,131 @@
+"""The other side of γ: the reference outliers that it lets in, and when that is too many."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oodguard.calibration.conformal import Calibration
+from oodguard.calibration.frames import synthetic_frames
+from oodguard.errors import LetsInTooMuchError, listing
+from oodguard.images import InputSpec, Pixels
+
+BLANK, LEFT_OUT, OUTLIERS = "blank", "left_out_classes", "outliers"
+DESCRIPTIONS = {
+    BLANK: "blank frames",
+    "noise": "noise frames",
+    "patterns": "patterned frames",
+    LEFT_OUT: "photos of left-out classes",
+    OUTLIERS: "your outliers",
+}
+PHOTO_KINDS = frozenset({LEFT_OUT, OUTLIERS})
+MOST_BLANK_ACCEPTED = 0.1
+# Photos score so near γ that the luck of a small calibration set moves their share this much.
+LARGE_RISE, RISE_BEYOND_LUCK = 0.15, 0.4
+BY_CHANCE, LARGE_SHIFT = 0.01, 0.2
+
+
+@dataclass(frozen=True, eq=False)
+class ReferenceOutliers:
+    """Scores of images that should be rejected, by kind."""
+
+    scores: Mapping[str, NDArray[Any]]
+
+    @classmethod
+    def of_frames(
+        cls, score: Callable[[Pixels], NDArray[Any]], spec: InputSpec, **photos: NDArray[Any]
+    ) -> Self:
+        frames = {kind: score(pixels) for kind, pixels in synthetic_frames(spec).items()}
+        return cls({kind: each for kind, each in (frames | photos).items() if len(each)})
+
+    @classmethod
+    def from_array(cls, stored: NDArray[np.void]) -> Self:
+        kinds = dict.fromkeys(stored["kind"].tolist())
+        return cls({kind.decode(): stored["score"][stored["kind"] == kind] for kind in kinds})
+
+    def to_array(self) -> NDArray[np.void]:
+        rows = [(kind, score) for kind, scores in self.scores.items() for score in scores]
+        return np.array(rows, [("kind", "S16"), ("score", "<f4")])
+
+    def accepted(self, threshold: float) -> dict[str, float]:
+        return {
+            kind: float(np.mean(scores.astype(np.float64) < threshold))
+            for kind, scores in self.scores.items()
+        }
+
+
+def describe_accepted(accepted: Mapping[str, float]) -> str:
+    return ", ".join(f"{share:.0%} of {DESCRIPTIONS.get(k, k)}" for k, share in accepted.items())
+
+
+def check_first(accepted: Mapping[str, float], cause: str, suspects: Sequence[str]) -> None:
+    """Stop a new guard that accepts blank frames."""
+    if accepted[BLANK] > MOST_BLANK_ACCEPTED:
+        _stop(f"The guard would accept {accepted[BLANK]:.0%} of blank frames", cause, suspects)
+
+
+def check_change(
+    before: Mapping[str, float],
+    after: Mapping[str, float],
+    cause: str,
+    suspects: Sequence[str],
+    *,
+    may_be_luck: bool = False,
+) -> None:
+    """Stop a change that lets in far more. Both shares must be at the same reject rate."""
+    rises = [
+        f"{after[kind]:.0%} of {DESCRIPTIONS.get(kind, kind)} (now {share:.0%})"
+        for kind, share in before.items()
+        if after[kind] - share
+        > (RISE_BEYOND_LUCK if may_be_luck and kind in PHOTO_KINDS else LARGE_RISE)
+    ]
+    if rises:
+        _stop(f"The guard would accept {' and '.join(rises)}", cause, suspects)
+
+
+def check_recalibration(
+    old: Calibration, new: Calibration, outliers: ReferenceOutliers, suspects: Sequence[str]
+) -> None:
+    """Stop a γ from new photos that lets in far more than the old photos do at the same rate."""
+    rate = new.reject_rate
+    # By rank, and not by `at_rate`: the old photos may be too few for the new rate.
+    at_same_rate = old.scores[min(len(old.scores) - 1, int(len(old.scores) * (1 - rate)))]
+    standing = max(float(at_same_rate), old.threshold if old.reject_rate == rate else -np.inf)
+    if new.confidence is not None:  # What `confidence` costs was asked for.
+        new = Calibration.at_rate(new.scores, rate)
+    shift = _upward_shift(old, new, standing)
+    cause = (
+        "some of the photos are not of the model's classes, or all are unlike its training photos"
+    )
+    if shift:
+        cause = f"{rate + shift:.0%} of the photos are rejected today, so {cause}"
+    before, after = outliers.accepted(standing), outliers.accepted(new.threshold)
+    check_change(before, after, cause, suspects, may_be_luck=not shift)
+    # Synthetic frames lie too far out to show lookalikes getting in.
+    if shift > LARGE_SHIFT and LEFT_OUT not in before:
+        _stop(
+            f"The threshold would rise from {standing:.3g} to {new.threshold:.3g}", cause, suspects
+        )
+
+
+def _upward_shift(old: Calibration, new: Calibration, threshold: float) -> float:
+    """How much more of the new photos than the rate `threshold` rejects; 0 if it may be chance."""
+    from scipy.stats import hypergeom
+
+    def rejected(calibration: Calibration) -> tuple[int, int]:
+        count = calibration.groups or len(calibration.scores)
+        return round(count * float(np.mean(calibration.scores >= threshold))), count
+
+    (old_hits, old_count), (hits, count) = rejected(old), rejected(new)
+    p_value = hypergeom.sf(hits - 1, old_count + count, old_hits + hits, count)  # Fisher's test
+    return max(0.0, hits / count - new.reject_rate) if p_value < BY_CHANCE else 0.0
+
+
+def _stop(effect: str, cause: str, suspects: Sequence[str]) -> None:
+    look = f" Look at: {listing(suspects, 10)}." if suspects else ""
+    raise LetsInTooMuchError(
+        f"Nothing was changed. {effect}. The likely cause: {cause}.{look} "
+        "To go on regardless, pass --force (`force` over HTTP or in Python)."
+    )

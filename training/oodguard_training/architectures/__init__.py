@@ -1,1 +1,0 @@
-"""The networks that `oodguard train` can train."""

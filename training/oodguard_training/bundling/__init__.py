@@ -1,0 +1,1 @@
+"""The one path that calibrates a graph, checks it, and writes its bundle."""

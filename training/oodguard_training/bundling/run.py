@@ -1,0 +1,118 @@
+"""The last step of every job: calibrate a draft, check both sides of γ, write the bundle."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from oodguard.bundle import Bundle, files
+from oodguard.bundle.files import array_file, checksum
+from oodguard.bundle.manifest import Architecture, CalibrationRecord, Manifest
+from oodguard.bundle.writing import write_bundle
+from oodguard.calibration import Calibration
+from oodguard.calibration.held_out import HeldOut
+from oodguard.calibration.outliers import ReferenceOutliers, check_first
+from oodguard.runtime.engine import Engine
+from oodguard.text import printable
+from oodguard_training.bundling.draft import Draft, Outputs, Scorer
+from oodguard_training.bundling.probes import measure_consistency
+from oodguard_training.bundling.report import write_reports
+from oodguard_training.bundling.summary import Summary
+from oodguard_training.data.audit.junk import BLANK_CONTRAST
+from oodguard_training.data.dataset import Dataset
+from oodguard_training.data.loading import run_spread
+from oodguard_training.data.photos import Photo, groups_of, labels_of, short_name
+from oodguard_training.detectors.base import Selection
+from oodguard_training.options import BundleConfig, JobConfig
+
+LIBRARIES = ("oodguard", "torch", "timm", "pillow")
+
+Check = Callable[[Mapping[str, float]], None]
+"""Raises if these shares of the reference outliers are too many to accept."""
+
+
+def held_out(photos: Sequence[Photo], outputs: Outputs) -> HeldOut:
+    names = [short_name(photo.path) for photo in photos]
+    return HeldOut(names, outputs["logits"], outputs["score"], labels_of(photos), groups_of(photos))
+
+
+def finish(
+    draft: Draft,
+    dataset: Dataset,
+    held: HeldOut,
+    score: Scorer,
+    output: Path,
+    config: BundleConfig,
+    selection: Selection | None = None,
+) -> Summary:
+    """Calibrate on `held`, the data's calibration photos, and write the bundle and its reports."""
+    calibration, counts = held.calibrate(config.reject_rate, config.confidence, config.max_error)
+
+    def check(accepted: Mapping[str, float]) -> None:
+        photos = sorted({*dataset.train, *dataset.calibration}, key=lambda photo: photo.contrast)
+        if blank := [short_name(p.path) for p in photos if p.contrast < BLANK_CONTRAST]:
+            check_first(accepted, f"{len(blank)} of the photos are all but blank", blank)
+        elif draft.rejects_far_outliers:
+            cause = (
+                "junk among the photos has raised γ, or the network cannot tell them from blanks"
+            )
+            check_first(accepted, cause, held.least_typical())
+
+    draft = replace(draft, provenance={**draft.provenance, "seed": config.seed})
+    bundle, accepted = write_checked(draft, calibration, counts, check, output, config)
+    tested = held_out(dataset.test, score(dataset.test, "Testing")) if dataset.test else None
+    summary = Summary(bundle, dataset, held, tested, accepted, selection)
+    write_reports(summary)
+    return summary
+
+
+def write_checked(
+    draft: Draft,
+    calibration: Calibration,
+    class_counts: list[int],
+    check: Check,
+    output: Path,
+    config: JobConfig,
+) -> tuple[Bundle, dict[str, float]]:
+    """Also return the share of each kind of reference outlier that γ lets in."""
+    engine = Engine(draft.files[files.MODEL], draft.spec, "cpu")
+    outliers = ReferenceOutliers.of_frames(
+        lambda pixels: run_spread(engine, pixels)["score"], draft.spec, **draft.outlier_scores
+    )
+    accepted = outliers.accepted(calibration.threshold)
+    if not config.force:
+        check(accepted)
+    consistency = measure_consistency(engine, draft.spec, calibration.scores, draft.samples)
+    contents = {
+        **draft.files,
+        files.PROBES: array_file(consistency.pixels),
+        files.SCORES: array_file(calibration.scores),
+        files.ANSWERS: array_file(calibration.errors.answers),
+        files.OUTLIER_SCORES: array_file(outliers.to_array()),
+        files.FITTED: array_file(np.unique(np.fromiter(draft.fitted, np.uint64))),
+    }
+    manifest = Manifest(
+        name=printable(output.resolve().name),
+        classes=list(draft.classes),
+        input=draft.spec,
+        method=draft.method,
+        calibration=CalibrationRecord(
+            threshold=calibration.threshold,
+            reject_rate=calibration.reject_rate,
+            confidence=calibration.confidence,
+            n=len(calibration.scores),
+            class_counts=class_counts,
+            groups=calibration.groups,
+            max_error=calibration.errors.max_error,
+        ),
+        score_tolerance=consistency.tolerance,
+        probes=consistency.probes,
+        cuda_variants=[files.CUDA_HALF] if files.CUDA_HALF in contents else [],
+        checksums={name: checksum(content) for name, content in contents.items()},
+        architecture=Architecture.model_validate_json(json.dumps(draft.architecture)),
+        provenance={**draft.provenance, "versions": {name: version(name) for name in LIBRARIES}},
+    )
+    return write_bundle(output, manifest, contents, overwrite=config.overwrite), accepted

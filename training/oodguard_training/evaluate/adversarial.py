@@ -1,0 +1,163 @@
+"""The family `adversarial`: can examples that fool the classifier be told from clean photos?
+
+As in Lee et al. (2018), each test photo gives a clean, a noisy and an adversarial image, and the
+triple counts if only the last is misclassified. The detectors `lid` and `mahalanobis-ensemble` are
+tuned on one half of the photos and tested on the other, both ways round. `known` tunes on the
+attack under test, and `unknown` on FGSM. The images stay in floating point, and all runs in torch.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oodguard.errors import UsageError
+from oodguard.images import InputSpec, decode
+from oodguard_training.attacks.classifier import bim, carlini_wagner, deepfool, fgsm
+from oodguard_training.detectors.layer_ensemble import LayerEnsemble
+from oodguard_training.detectors.lid import LocalIntrinsicDimensionality
+from oodguard_training.detectors.mahalanobis_ensemble import MahalanobisEnsemble
+from oodguard_training.evaluate.config import EvalConfig
+from oodguard_training.evaluate.results import AttackRow
+from oodguard_training.evaluate.sets import ImageSet
+from oodguard_training.guards.base import TorchGuard
+from oodguard_training.metrics import auroc
+from oodguard_training.progress import track
+from oodguard_training.tensors import TORCH_BATCH, to_images
+
+FEWEST_TRIPLES_A_HALF = 3
+REFERENCE_PHOTOS = 2000
+DETECTORS = {"lid": LocalIntrinsicDimensionality, "mahalanobis": MahalanobisEnsemble}
+
+Batch = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class _Triples:
+    """Scores [3, triples, ...] of the clean, noisy and adversarial images, by detector."""
+
+    photos: Tensor
+    scores: dict[str, Tensor]
+
+    def half(self, detector: str, parity: int) -> Batch:
+        scores = self.scores[detector][:, self.photos % 2 == parity]
+        is_adversarial = (torch.arange(3) == 2).repeat_interleave(scores.shape[1])
+        return scores.flatten(0, 1), is_adversarial
+
+    @property
+    def enough(self) -> bool:
+        return int((self.photos % 2).bincount(minlength=2).min()) >= FEWEST_TRIPLES_A_HALF
+
+
+@torch.no_grad()
+def adversarial(
+    guard: TorchGuard,
+    spec: InputSpec,
+    classes: Sequence[str],
+    inside: ImageSet,
+    reference: ImageSet | None,
+    effort: EvalConfig,
+    device: torch.device,
+) -> tuple[AttackRow, ...]:
+    """The detectors are fitted on `reference`, or without it on other photos of `inside`."""
+    attacked = _labelled(inside, classes)
+    count = min(effort.attack_limit, len(attacked) if reference else len(attacked) // 2)
+    references = (_labelled(reference, classes) if reference else attacked[count:])[
+        :REFERENCE_PHOTOS
+    ]
+    stages = guard.stages(spec)
+    guard.to(device)
+
+    def batches(photos: Sequence[tuple[Path, int]], description: str) -> Iterator[Batch]:
+        starts = range(0, len(photos), TORCH_BATCH)
+        for start in track(starts, f"{description}, in batches", len(starts)):
+            paths, labels = zip(*photos[start : start + TORCH_BATCH], strict=True)
+            pixels = torch.from_numpy(np.stack([decode(path, spec) for path in paths]))
+            yield to_images(pixels).to(device), torch.tensor(labels, device=device)
+
+    def layers_of(images: Tensor) -> list[Tensor]:
+        return [layer.cpu() for layer in stages.read(images)]
+
+    read = [layers_of(images) for images, _ in batches(references, "Reference features")]
+    layers = [torch.cat(parts) for parts in zip(*read, strict=True)]
+    labels = torch.tensor([label for _, label in references]).unique(return_inverse=True)[1]
+    detectors = {name: kind(len(layers)) for name, kind in DETECTORS.items()}
+    for detector in detectors.values():
+        detector.fit_layers(layers, labels)
+
+    def scores(images: Tensor) -> dict[str, Tensor]:
+        seen = layers_of(images)
+        by_layer = {name: detector.layer_scores(seen) for name, detector in detectors.items()}
+        return by_layer | {"bundle": guard(images)[1].cpu()}
+
+    cw = partial(carlini_wagner, steps=2 * effort.steps)
+    torch.manual_seed(effort.seed)
+    triples = {
+        name: _collect(
+            partial(attack, guard.logits), guard.logits, scores, batches(attacked[:count], name)
+        )
+        for name, attack in (("FGSM", fgsm), ("BIM", bim), ("DeepFool", deepfool), ("CW", cw))
+    }
+    return tuple(
+        AttackRow(name, len(own.photos), _areas(detectors, own, triples["FGSM"]), stages.names)
+        for name, own in triples.items()
+    )
+
+
+def _labelled(images: ImageSet, classes: Sequence[str]) -> list[tuple[Path, int]]:
+    photos = [(p, classes.index(name)) for p in images.paths if (name := images.class_of(p))]
+    if len(photos) < 4 * FEWEST_TRIPLES_A_HALF or len(classes) < 2:
+        raise UsageError(
+            f"adversarial needs two classes, and 12 or more photos in {images.folder}/CLASS/."
+        )
+    return photos
+
+
+def _collect(
+    attack: Callable[[Tensor, Tensor], Tensor],
+    classify: Callable[[Tensor], Tensor],
+    scores: Callable[[Tensor], dict[str, Tensor]],
+    batches: Iterable[Batch],
+) -> _Triples:
+    counted, measured = [], []
+    for images, labels in batches:
+        attacked = attack(images, labels)
+        # Noise as large as the attack, so that a detector must see more than a change.
+        size = (attacked - images).square().mean((1, 2, 3), keepdim=True).sqrt()
+        triple = (images, (images + size * torch.randn_like(images)).clamp(0, 1), attacked)
+        clean, noisy, resisted = (classify(each).argmax(1) == labels for each in triple)
+        counted.append((clean & noisy & ~resisted).cpu())
+        measured.append([scores(each) for each in triple])
+    kept = torch.cat(counted)
+    stacked = {
+        name: torch.cat([torch.stack([one[name] for one in triple]) for triple in measured], dim=1)
+        for name in measured[0][0]
+    }
+    return _Triples(kept.nonzero()[:, 0], {name: all_[:, kept] for name, all_ in stacked.items()})
+
+
+def _areas(
+    detectors: dict[str, LayerEnsemble], tested: _Triples, fgsm_triples: _Triples
+) -> dict[str, float | None]:
+    def crossed(name: str, tuned_on: _Triples) -> float | None:
+        if not (tested.enough and tuned_on.enough):
+            return None
+        total = 0.0
+        for parity in (0, 1):
+            regression = detectors[name].regression.fit(*tuned_on.half(name, 1 - parity))
+            scores, is_adversarial = tested.half(name, parity)
+            joined = regression(scores)
+            total += auroc(joined[~is_adversarial], joined[is_adversarial]) / 2
+        return total
+
+    areas = {
+        f"{name}_{setting}": crossed(name, tuned_on)
+        for name in detectors
+        for setting, tuned_on in (("known", tested), ("unknown", fgsm_triples))
+    }
+    own = tested.scores["bundle"]
+    return areas | {"bundle": auroc(own[:2].flatten(), own[2]) if tested.enough else None}

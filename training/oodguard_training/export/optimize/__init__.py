@@ -1,0 +1,1 @@
+"""Lossy ways to make a graph faster: lower precision, and token merging."""

@@ -1,0 +1,84 @@
+"""Token merging (Bolya et al., 2023) for timm's plain vision transformers, in torch.
+
+After some blocks' attention, the odd tokens that are most like an even one are averaged into it.
+A merged token then draws attention in proportion to the patches that it stands for.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from timm.layers import Attention, LayerScale, Mlp, PatchEmbed
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import Tensor, nn
+from torch.nn import functional
+
+# How far into the network, and which share of the patches goes there. The boldest plan is first.
+PLANS = ({1 / 2: 3 / 16, 2 / 3: 3 / 16}, {2 / 3: 1 / 4})
+FEWEST_PATCHES = 64
+
+
+def is_plain_transformer(model: Any) -> bool:
+    """Whether it is made of nothing but what this file and `export.transformer` know."""
+    if type(model) is not VisionTransformer or type(model.patch_embed) is not PatchEmbed:
+        return False
+    unused = [model.patch_embed.norm, model.norm_pre, model.fc_norm, model.head]
+    block: Any
+    for block in model.blocks:
+        parts = [block, getattr(block, "attn", None), getattr(block, "mlp", None)]
+        if [type(part) for part in parts] != [Block, Attention, Mlp]:
+            return False
+        if type(block.mlp.act) is not nn.GELU or not isinstance(block.norm1, nn.LayerNorm):
+            return False
+        unused += [block.attn.q_norm, block.attn.k_norm, block.attn.norm, block.mlp.norm]
+        unused += [scale for scale in (block.ls1, block.ls2) if type(scale) is not LayerScale]
+    return (
+        all(type(part) is nn.Identity for part in unused)
+        and (model.global_pool, model.num_prefix_tokens) == ("token", 1)
+        and not (model.no_embed_class or model.dynamic_img_size or model.pos_embed is None)
+    )
+
+
+def merge_plans(model: Any) -> list[list[int]]:
+    """For each plan, how many tokens each block merges away. None suits other networks."""
+    if not is_plain_transformer(model) or model.patch_embed.num_patches < FEWEST_PATCHES:
+        return []
+    blocks, patches = len(model.blocks), model.patch_embed.num_patches
+    plans = []
+    for shares in PLANS:
+        counts = {int(depth * blocks): int(share * patches) for depth, share in shares.items()}
+        plans.append([counts.get(block, 0) for block in range(blocks)])
+    return plans
+
+
+class Merging:
+    """Runs a model's blocks in place of their own `forward`. The weights keep their names."""
+
+    def __init__(self, model: Any, plan: list[int]) -> None:
+        self._sizes = torch.empty(0)
+        for number, (block, count) in enumerate(zip(model.blocks, plan, strict=True)):
+            block.forward = partial(self._run, block, count, first=number == 0)
+
+    def _run(self, block: Any, count: int, tokens: Tensor, *, first: bool) -> Tensor:
+        if first:
+            self._sizes = torch.ones_like(tokens[..., :1])
+        bias = self._sizes.log().transpose(1, 2)[:, None]
+        tokens = tokens + block.ls1(block.attn(block.norm1(tokens), attn_mask=bias))
+        if count:
+            tokens, self._sizes = merge(tokens, self._sizes, count)
+        result: Tensor = tokens + block.ls2(block.mlp(block.norm2(tokens)))
+        return result
+
+
+def merge(tokens: Tensor, sizes: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Merge `count` of the [N, T, D] tokens away; never the first, which is the class token."""
+    unit = functional.normalize(tokens.detach(), dim=2)
+    likeness, partners = (unit[:, 1::2] @ unit[:, 2::2].transpose(1, 2)).max(2)
+    order = likeness.argsort(dim=1, descending=True, stable=True)
+    gone, kept = order[:, :count], order[:, count:].sort(1).values
+    sums = torch.cat([tokens * sizes, sizes], dim=2)
+    odd, even = sums[:, 1::2], sums[:, 2::2]
+    targets = partners.gather(1, gone)[..., None].expand(-1, -1, sums.shape[2])
+    even = even.scatter_add(1, targets, odd.take_along_dim(gone[..., None], 1))
+    sums = torch.cat([sums[:, :1], odd.take_along_dim(kept[..., None], 1), even], dim=1)
+    return sums[..., :-1] / sums[..., -1:], sums[..., -1:]

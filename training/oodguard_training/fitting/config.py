@@ -1,0 +1,105 @@
+"""The options of `fit` and `add-class`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from oodguard.errors import UsageError
+from oodguard_training.detectors import DETECTORS
+from oodguard_training.options import BundleConfig, Folder, JobConfig, option
+
+PresetName = Literal["fast", "balanced", "best"]
+Interpolation = Literal["bilinear", "bicubic"]
+OWN_CLASSIFIER = "Your own classifier"
+
+
+@dataclass(frozen=True)
+class Preset:
+    backbone: str
+    size: int
+
+
+PRESETS: dict[PresetName, Preset] = {
+    "fast": Preset("mobilenetv3_large_100.ra_in1k", 224),
+    "balanced": Preset("vit_small_patch14_dinov2.lvd142m", 140),
+    "best": Preset("vit_small_patch14_dinov2.lvd142m", 224),
+}
+
+
+def _numbers(text: str) -> tuple[float, ...]:
+    return tuple(map(float, text.split(",")))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitConfig(BundleConfig):
+    preset: PresetName = option(
+        "best", "fast: MobileNetV3-L; balanced and best: DINOv2-S at 140 and 224 px."
+    )
+    backbone: str | None = option(None, "Any pretrained timm model, in place of the preset.")
+    size: int | None = option(None, "The input's side, in pixels.", least=8, most=2048)
+    detector: str = option("auto", f"{', '.join(DETECTORS)}.")
+    outliers: Folder | None = option(
+        None, "Photos of other things, to tune against.", metavar="DIR"
+    )
+    per_class: bool = option(False, "Even out the reject rate between classes.")
+    exact: bool = option(False, "Take no lossy step for speed, such as int8.")
+    cache: bool = option(True, "Keep features in ~/.cache/oodguard, for the next fit.")
+
+    weights: Folder | None = option(
+        None, "A state dict for the named architecture.", OWN_CLASSIFIER
+    )
+    classes: str | list[str] | None = option(
+        None,
+        "Its class order: a,b,c or a file. Else the folders, sorted.",
+        OWN_CLASSIFIER,
+        parse=str,
+    )
+    layers: list[str] | None = option(
+        None,
+        "Modules or ONNX tensors a,b,c, the final features last. Else found.",
+        OWN_CLASSIFIER,
+        parse=lambda text: text.split(","),
+    )
+    mean: Sequence[float] | None = option(
+        None,
+        "One number or three, as 0.5,0.4,0.3. Else as published.",
+        OWN_CLASSIFIER,
+        parse=_numbers,
+    )
+    std: Sequence[float] | None = option(
+        None,
+        "One number or three, as 0.2,0.2,0.3. Else as published.",
+        OWN_CLASSIFIER,
+        parse=_numbers,
+    )
+    pixel_max: float | None = option(
+        None, "What white is, before mean and std: 1 or 255.", OWN_CLASSIFIER, least=1
+    )
+    bgr: bool = option(False, "It takes blue first.", OWN_CLASSIFIER)
+    crop: float | None = option(
+        None,
+        "The share of the shorter side to keep, as 0.875; 0 stretches.",
+        OWN_CLASSIFIER,
+        least=0,
+        most=1,
+    )
+    interpolation: Interpolation | None = option(None, "How it was resized.", OWN_CLASSIFIER)
+    expected_accuracy: float | None = option(
+        None, "Its known accuracy, to check the settings against.", OWN_CLASSIFIER, least=0, most=1
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, known in (("detector", DETECTORS), ("preset", PRESETS)):
+            if getattr(self, name) not in known:
+                raise UsageError(f"The {name} must be one of {', '.join(known)}.")
+        for name in ("mean", "std"):
+            if (values := getattr(self, name)) is not None:
+                object.__setattr__(self, name, tuple(map(float, values)))
+                if len(values) not in (1, 3) or (name == "std" and min(values) <= 0):
+                    raise UsageError(f"--{name} takes one number or three; a std is above 0.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AddClassConfig(JobConfig):
+    reject_rate: float | None = option(None, "The share to reject; else the old bundle's.")

@@ -1,0 +1,1 @@
+"""Guards in torch: modules from images to class logits and an OOD score."""

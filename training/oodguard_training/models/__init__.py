@@ -1,0 +1,1 @@
+"""Networks: loading them, normalising their input, and reading their features."""

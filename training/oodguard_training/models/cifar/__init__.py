@@ -1,0 +1,1 @@
+"""Networks for 32 px images, which timm does not have."""

@@ -1,0 +1,1 @@
+"""`oodguard train`: a network trained to classify photos and reject outliers."""

@@ -1,1 +1,0 @@
-"""The parts of `oodguard train`: recipes, data, augmentation, mining and the loop."""

@@ -1,0 +1,1 @@
+"""Changes to batches of images: corruptions, augmentation, and the mining of outliers."""
