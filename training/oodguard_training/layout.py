@@ -4,6 +4,7 @@ import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
+from oodguard.class_folders import label_of_folder
 from oodguard.errors import UsageError, listing
 from oodguard.folders import find_images
 from oodguard.text import printable
@@ -28,7 +29,7 @@ class Entry:
 
 def class_name(folder: str) -> str:
     """Name a class alike on every system: macOS stores accents as separate characters."""
-    return printable(unicodedata.normalize("NFC", folder))
+    return printable(unicodedata.normalize("NFC", label_of_folder(folder)))
 
 
 def read_layout(root: Path) -> tuple[list[Entry], list[Path]]:

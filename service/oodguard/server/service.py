@@ -31,7 +31,7 @@ class Service:
         self.access = Access(settings)
         self.deployment = deployment = Deployment(settings, self.database, self.metrics)
         self.kept = ReviewStore(self.database, settings.review_size)
-        self._collector = Collector(self.kept, settings) if settings.review else None
+        self.collector = Collector(self.kept, settings) if settings.review else None
         self.queue = Budget(settings.max_queue, "The queue of images is full; retry shortly.")
         self.uploads = Budget(
             settings.upload_budget_mb * 1_000_000, "Too many uploads are waiting; retry shortly."
@@ -46,8 +46,8 @@ class Service:
             # Even without --review: images kept by an earlier run must still expire.
             PeriodicTask("deleting expired images", 5, self.kept.expire),
         ]
-        if self._collector:
-            self.tasks.append(PeriodicTask("keeping images for review", 1, self._collector.write))
+        if self.collector:
+            self.tasks.append(PeriodicTask("keeping images for review", 1, self.collector.write))
         self._publish_gauges()
 
     @property
@@ -92,9 +92,9 @@ class Service:
             else:
                 verdict = guard.verdict(result, revision.calibration, revision.number, top_k)
                 self.metrics.verdict(verdict)
-                served.traffic.add(result.score, result.predicted, verdict.rejected)
-                if self._collector:
-                    self._collector.offer(guard.bundle, file.name, result, verdict.rejected)
+                served.traffic.add(result.score, result.predicted)
+                if self.collector:
+                    self.collector.offer(guard.bundle, file.name, result, verdict.rejected)
                 outcomes.append(verdict)
         return outcomes
 
@@ -119,8 +119,8 @@ class Service:
         )
         gauge(
             "recent_ood_rate",
-            f"The share rejected of the last {RECENT_IMAGES} images.",
-            lambda: live.current.traffic.ood_rate(),
+            f"The share of the last {RECENT_IMAGES} images that the live γ rejects.",
+            lambda: live.current.traffic.ood_rate(live.current.revision.calibration.threshold),
         )
         gauge(
             "state_up",

@@ -10,8 +10,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 
+from oodguard.class_folders import folder_name, label_of_folder
 from oodguard.folders import is_clutter
-from oodguard.server.serving.review.export import folder_name
 from oodguard.server.serving.review.groups import group_alike
 from tests.support.pictures import encode, flat
 from tests.support.processes import wait_until
@@ -42,7 +42,7 @@ def test_review_is_off_by_default_and_always_behind_the_token(server):
     assert "--review" in server.as_admin("GET", "/review").json()["error"]
     paths = server.http.get("/openapi.json").json()["paths"]
     routes = [(m, path) for path in paths if path.startswith("/review") for m in paths[path]]
-    assert len(routes) == 6
+    assert len(routes) == 7
     for method, path in routes:
         url = path.format(image_id=1, pool="sample")
         assert server.http.request(method, url).status_code == 401

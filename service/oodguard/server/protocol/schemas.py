@@ -25,6 +25,11 @@ Interval = Annotated[
 RevisionNumber = Annotated[int, Field(ge=1, lt=2**31)]
 
 
+def example(**fields: Any) -> dict[str, Any]:
+    """A body for /docs, which would else fill in every field, though some exclude each other."""
+    return {"examples": [fields]}
+
+
 class Problem(BaseModel):
     error: str = Field(description="A sentence that names the cause.")
     code: str
@@ -99,7 +104,9 @@ class ChangeRequest(AdminRequest):
 
 
 class RateRequest(ChangeRequest):
-    reject_rate: float | None = Field(None, examples=[0.01])
+    model_config = ConfigDict(json_schema_extra=example(reject_rate=0.05, dry_run=True))
+
+    reject_rate: float | None = Field(None, description="Of in-distribution images; 0.05 is 5%.")
     confidence: float | None = Field(None, description="Keep under the rate with this probability.")
 
 
@@ -108,6 +115,8 @@ class RecalibrateRequest(RateRequest):
 
 
 class RollbackRequest(ChangeRequest):
+    model_config = ConfigDict(json_schema_extra=example(revision=1, dry_run=True))
+
     revision: RevisionNumber
 
 

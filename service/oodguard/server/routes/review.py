@@ -1,73 +1,49 @@
 """Routes for the images kept under --review."""
 
 import asyncio
-import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Annotated, Literal
 
 from fastapi import Path, Query, Request
 from fastapi.responses import Response, StreamingResponse
-from pydantic import BaseModel, ConfigDict, Field
 
-from oodguard.errors import InvalidValueError, NotFoundError
-from oodguard.server.protocol.schemas import RateRequest, ThresholdChange, takes_json
+from oodguard.errors import NotFoundError
+from oodguard.server.protocol.review_schemas import (
+    Counted,
+    HiddenImages,
+    ImagesRequest,
+    Labelled,
+    LabelRequest,
+    Review,
+    ReviewImage,
+    SampleRequest,
+)
+from oodguard.server.protocol.schemas import ThresholdChange, takes_json
 from oodguard.server.routes.admin import DryRun, acknowledge, admin_routes, read_json
 from oodguard.server.service import Service, service_of
 from oodguard.server.serving.recalibration import recalibrate_on
-from oodguard.server.serving.review.export import folder_name, zipped
+from oodguard.server.serving.review.export import Kind, export_paths, zipped
 from oodguard.server.serving.review.groups import group_alike
+from oodguard.server.serving.review.labels import checked_label
 from oodguard.server.serving.review.sample import in_distribution
-from oodguard.server.serving.review.store import KeptImage
+from oodguard.server.serving.review.store import KeptImage, distinct
 from oodguard.server.serving.thresholds import Change
 
-LONGEST_LABEL = 100
-OUTLIERS_FOLDER = "outliers"
 PRIVATE = {"Cache-Control": "no-store"}
 
-Id = Annotated[int, Field(ge=0, lt=2**63)]
+Grouped = Annotated[bool, Query(description="False is quicker, and gives one group of rejects.")]
 Exported = Annotated[
-    Literal["all", "new", "none"],
-    Query(description="All classes, those that the model lacks, or the images of no class."),
+    Kind, Query(description="All classes, the model's, those that it lacks, or no class.")
+]
+OnlyLabels = Annotated[tuple[str, ...], Query(description="Only these classes.")]
+Hidden = Annotated[bool, Query(description="The images of models that are not in service.")]
+KeepLabelled = Annotated[bool, Query(description="For `rejects`: spare the labelled ones.")]
+ExpectedLabelled = Annotated[
+    int | None, Query(ge=0, description="For `labelled`: 409 unless so many are labelled.")
 ]
 
 router = admin_routes("review")
-
-
-class ReviewImage(BaseModel):
-    id: int
-    name: str
-    seen_at: datetime
-    ood_score: float
-    predicted: str
-    rejected: bool
-    labelled: bool
-    label: str | None = Field(description="Null on a labelled image means: of no class.")
-
-
-class Review(BaseModel):
-    rejects: list[list[ReviewImage]] = Field(description="In groups by likeness, largest first.")
-    sample: list[ReviewImage] = Field(description="Drawn from all traffic, oldest first.")
-    size: int = Field(description="The most images that the sample holds.")
-
-
-class LabelRequest(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    ids: list[Id] = Field(min_length=1, max_length=10_000)
-    label: str | None = Field(description="A class, known or new; null for images of no class.")
-
-
-class SampleRequest(RateRequest):
-    through: Id | None = Field(None, description="Leave out images that came after this id.")
-
-
-class Counted(BaseModel):
-    images: int
-
-
-class Labelled(Counted):
-    label: str | None
 
 
 def _reviewing(request: Request) -> Service:
@@ -78,30 +54,29 @@ def _reviewing(request: Request) -> Service:
 
 
 @router.get("/review")
-def review(request: Request) -> Review:
-    """The rejected images and the random sample, for the model in service."""
+def review(request: Request, grouped: Grouped = True) -> Review:
+    """The rejected images, the random sample and the labelled images of the model in service."""
     service = _reviewing(request)
-    bundle = service.served.guard.bundle
-    embeddings = service.kept.reject_embeddings(bundle.digest)
-    kept = {image.id: image for image in service.kept.images(bundle.digest)}
+    bundle, store = service.served.guard.bundle, service.kept
+    kept, hidden = store.images(bundle.digest), distinct(store.hidden_images(bundle.digest))
 
-    def shown(image: KeptImage) -> ReviewImage:
-        return ReviewImage(
-            id=image.id,
-            name=image.name,
-            seen_at=datetime.fromtimestamp(image.seen_at, UTC),
-            ood_score=image.score,
-            predicted=bundle.manifest.classes[image.predicted],
-            rejected=image.rejected,
-            labelled=image.labelled,
-            label=image.label,
-        )
+    def shown(images: Iterable[KeptImage]) -> list[ReviewImage]:
+        return [_described(image, bundle.manifest.classes) for image in distinct(images)]
 
-    groups = group_alike({id_: each for id_, each in embeddings.items() if id_ in kept})
+    rejects = {image.id: image for image in shown(each for each in kept if each.rejected)}
+    groups = [list(rejects)] if rejects else []
+    if grouped:
+        embeddings = store.reject_embeddings(bundle.digest)
+        groups = group_alike({id_: each for id_, each in embeddings.items() if id_ in rejects})
     return Review(
-        rejects=[[shown(kept[id_]) for id_ in group] for group in groups],
-        sample=[shown(image) for image in kept.values() if image.sampled],
-        size=service.kept.size,
+        rejects=[[rejects[id_] for id_ in group] for group in groups],
+        sample=shown(image for image in kept if image.sampled),
+        labelled=shown(image for image in kept if image.labelled),
+        size=store.size,
+        sample_full=sum(image.sampled for image in kept) >= store.size,
+        rejects_full=sum(image.rejected and not image.sampled for image in kept) >= store.size,
+        skipped=service.collector.skipped(bundle.digest) if service.collector else 0,
+        hidden=HiddenImages(images=len(hidden), labelled=sum(each.labelled for each in hidden)),
     )
 
 
@@ -123,11 +98,26 @@ def image(request: Request, image_id: Annotated[int, Path(ge=0, lt=2**63)]) -> R
 async def label(request: Request) -> Labelled:
     """Say what images show. Only a class that the model knows makes them in-distribution."""
     service, asked = _reviewing(request), await read_json(request, LabelRequest)
-    bundle, name = service.served.guard.bundle, asked.label
-    if name is not None and name not in bundle.manifest.classes:
-        name = _checked_label(name, bundle.manifest.classes)
-    count = await asyncio.to_thread(service.kept.label, bundle.digest, asked.ids, name)
+    bundle = service.served.guard.bundle
+    classes = bundle.manifest.classes
+    name = None if asked.label is None else checked_label(asked.label, classes)
+    count, name = await asyncio.to_thread(
+        service.kept.label,
+        bundle.digest,
+        asked.ids,
+        name,
+        is_new=name not in classes,
+        replace=asked.replace,
+    )
     return Labelled(images=count, label=name)
+
+
+@router.post("/review/unlabel", openapi_extra=takes_json(ImagesRequest))
+async def unlabel(request: Request) -> Counted:
+    """Take labels back."""
+    service, asked = _reviewing(request), await read_json(request, ImagesRequest)
+    digest = service.served.guard.bundle.digest
+    return Counted(images=await asyncio.to_thread(service.kept.unlabel, digest, asked.ids))
 
 
 @router.get(
@@ -135,26 +125,20 @@ async def label(request: Request) -> Labelled:
     response_class=Response,
     responses={200: {"content": {"application/zip": {}}}},
 )
-def export(request: Request, classes: Exported = "all") -> Response:
+def export(
+    request: Request, classes: Exported = "all", label: OnlyLabels = (), hidden: Hidden = False
+) -> Response:
     """The labelled images, as a zip with a folder for each class."""
     service = _reviewing(request)
-    bundle = service.served.guard.bundle
-    left_out = {None, *bundle.manifest.classes} if classes == "new" else {None}
-    chosen = {
-        image.pixel_digest: image
-        for image in service.kept.images(bundle.digest)
-        if image.labelled
-        and (image.label is None if classes == "none" else image.label not in left_out)
-    }
-    if not chosen:
+    bundle, store = service.served.guard.bundle, service.kept
+    kept = store.hidden_images(bundle.digest) if hidden else store.images(bundle.digest)
+    if not (paths := export_paths(kept, bundle.manifest.classes, classes, label)):
         raise NotFoundError("No image has such a label yet.")
 
     def files() -> Iterator[tuple[str, bytes]]:
-        # Named by content, so that exports can be unpacked over each other.
-        for digest, image in chosen.items():
-            folder = OUTLIERS_FOLDER if image.label is None else folder_name(image.label)
-            if png := service.kept.png(bundle.digest, image.id):
-                yield f"{folder}/{digest}.png", png
+        for path, image in paths.items():
+            if png := store.png(image.bundle_digest, image.id):
+                yield path, png
 
     headers = {**PRIVATE, "Content-Disposition": f'attachment; filename="review-{classes}.zip"'}
     return StreamingResponse(zipped(files()), media_type="application/zip", headers=headers)
@@ -177,14 +161,35 @@ async def recalibrate_from_sample(request: Request, dry_run: DryRun = False) -> 
 
 
 @router.delete("/review/pools/{pool}")
-def discard(request: Request, pool: Literal["sample", "rejects"]) -> Counted:
-    """Delete the sample, or the rejects outside it, labels and all. Collecting starts afresh."""
-    return Counted(images=_reviewing(request).kept.discard(sampled=pool == "sample"))
+def discard(
+    request: Request,
+    pool: Literal["sample", "rejects", "labelled"],
+    keep_labelled: KeepLabelled = False,
+    expected_labelled: ExpectedLabelled = None,
+) -> Counted:
+    """Empty the sample, or delete the rejects or the labelled images that are outside it.
+
+    The sample's rejected and labelled images stay on, as such. Other models' are never touched.
+    """
+    service = _reviewing(request)
+    digest, store = service.served.guard.bundle.digest, service.kept
+    if pool == "sample":
+        return Counted(images=store.discard_sample(digest))
+    if pool == "rejects":
+        return Counted(images=store.discard_rejects(digest, keep_labelled=keep_labelled))
+    return Counted(images=store.discard_labelled(digest, expected_labelled))
 
 
-def _checked_label(given: str, classes: list[str]) -> str:
-    name = unicodedata.normalize("NFC", given).strip()
-    if not (0 < len(name) <= LONGEST_LABEL and name.isprintable()):
-        raise InvalidValueError(f"A label is 1 to {LONGEST_LABEL} printable characters.")
-    # As a new class, `Shirt` would silently take shirts out of the calibration.
-    return next((known for known in classes if known.casefold() == name.casefold()), name)
+def _described(image: KeptImage, classes: list[str]) -> ReviewImage:
+    return ReviewImage(
+        id=image.id,
+        name=image.name,
+        seen_at=datetime.fromtimestamp(image.seen_at, UTC),
+        expires_at=datetime.fromtimestamp(image.expires_at, UTC),
+        ood_score=image.score,
+        predicted=classes[image.predicted],
+        rejected=image.rejected,
+        sampled=image.sampled,
+        labelled=image.labelled,
+        label=image.label,
+    )

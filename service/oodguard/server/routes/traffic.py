@@ -28,7 +28,8 @@ class RecentTraffic(BaseModel):
     digest: str
     threshold: ThresholdState
     images: int = Field(description="How many of the latest images the figures cover.")
-    ood_rate: float
+    ood_rate: float = Field(description="The share of them that the live threshold rejects.")
+    scores: list[float] = Field(description="Their OOD scores, lowest first.")
     counts: list[int] = Field(description="Scores in the bins of /threshold/histogram.")
     above: int = Field(description="Scores past the last bin; those below count in the first.")
     classes: list[ClassShare]
@@ -55,7 +56,8 @@ def traffic(request: Request) -> RecentTraffic:
         digest=served.guard.bundle.digest,
         threshold=ThresholdState.of(revision),
         images=len(recent),
-        ood_rate=served.traffic.ood_rate(),
+        ood_rate=served.traffic.ood_rate(revision.calibration.threshold),
+        scores=np.sort(recent["score"]).tolist(),
         counts=counts.tolist(),
         above=len(recent) - int(counts.sum()),
         classes=[
@@ -77,11 +79,11 @@ def traffic(request: Request) -> RecentTraffic:
 def preview(request: Request, reject_rate: Annotated[float, Query(gt=0, lt=1)]) -> Preview:
     """The γ that a reject rate would give. It changes nothing, and needs no token."""
     served = service_of(request).served
-    scores, revision = served.traffic.recent()["score"], served.revision
+    has_traffic, revision = len(served.traffic.recent()) > 0, served.revision
     proposed = Calibration.at_rate(revision.calibration.scores, reject_rate)
     return Preview(
         threshold=proposed.threshold,
         reject_rate_interval=proposed.interval(),
-        recent_ood_rate=float(np.mean(scores >= proposed.threshold)) if len(scores) else None,
+        recent_ood_rate=served.traffic.ood_rate(proposed.threshold) if has_traffic else None,
         revision=revision.number,
     )

@@ -12,8 +12,8 @@ RECENT_IMAGES = 1000
 MOST_UNWATCHED = 100_000
 SIGNALS = ("scores", "class_mix")
 
-Seen = tuple[float, int, bool]
-SEEN_FIELDS = np.dtype([("score", np.float64), ("predicted", np.intp), ("rejected", np.bool_)])
+Seen = tuple[float, int]
+SEEN_FIELDS = np.dtype([("score", np.float64), ("predicted", np.intp)])
 
 
 class Traffic:
@@ -25,16 +25,17 @@ class Traffic:
         self._reference: Revision | None = None
         self.alarms: dict[str, Alarm] = {}
 
-    def add(self, score: float, predicted: int, rejected: bool) -> None:
-        seen = (score, predicted, rejected)
+    def add(self, score: float, predicted: int) -> None:
+        seen = (score, predicted)
         self._recent.append(seen)
         self._unwatched.append(seen)
 
     def recent(self) -> NDArray[np.void]:
         return np.array(list(self._recent.copy()), SEEN_FIELDS)
 
-    def ood_rate(self) -> float:
-        rejected = self.recent()["rejected"]
+    def ood_rate(self, threshold: float) -> float:
+        """The share of recent images that `threshold` rejects, whichever was live at the time."""
+        rejected = self.recent()["score"] >= threshold
         return float(rejected.sum() / max(len(rejected), 1))
 
     def watch(self, revision: Revision) -> None:

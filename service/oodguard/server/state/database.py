@@ -34,6 +34,16 @@ class Database:
         with self._begin() as connection:
             yield connection
 
+    @contextmanager
+    def exclusive_transaction(self, lock: int) -> Iterator[sql.Connection]:
+        """A transaction that runs alone among those of any process that name the same lock."""
+        with self.transaction() as connection:
+            if self.remote:
+                connection.execute(sql.select(sql.func.pg_advisory_xact_lock(lock)))
+            else:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
     def rows(self, query: sql.Select[Any]) -> list[sql.Row[Any]]:
         with self.transaction() as connection:
             return list(connection.execute(query))

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections import deque
+from collections import Counter, deque
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,15 +33,25 @@ class Collector:
         self._store, self._rate = store, settings.review_sample_rate
         self._lifetime = settings.review_days * SECONDS_A_DAY
         # Two queues, since nothing about an image may decide whether it stays in the sample.
-        self._sampled: deque[_Picked] = deque(maxlen=MOST_SAMPLED)
-        self._rejects: deque[_Picked] = deque(maxlen=MOST_REJECTS)
+        self._sampled: deque[_Picked] = deque()
+        self._rejects: deque[_Picked] = deque()
+        # By model. Two counters, since each is written by one thread.
+        self._overflowed: Counter[str] = Counter()
+        self._displaced: Counter[str] = Counter()
 
     def offer(self, bundle: Bundle, name: str, scored: Scored, rejected: bool) -> None:
-        picked = _Picked(bundle.digest, bundle.manifest.input, name, scored, rejected)
-        if random.random() < self._rate:
-            self._sampled.append(picked)
+        drawn = random.random() < self._rate
+        if not (drawn or rejected):
+            return
+        queue = self._sampled if drawn else self._rejects
+        if len(queue) < (MOST_SAMPLED if drawn else MOST_REJECTS):
+            queue.append(_Picked(bundle.digest, bundle.manifest.input, name, scored, rejected))
         elif rejected:
-            self._rejects.append(picked)
+            self._overflowed[bundle.digest] += 1
+
+    def skipped(self, digest: str) -> int:
+        """Count a model's rejects that came too fast to keep, or that the pool had no room for."""
+        return self._overflowed[digest] + self._displaced[digest]
 
     def write(self) -> None:
         drawn, rejects = _drain(self._sampled), _drain(self._rejects)
@@ -63,7 +73,7 @@ class Collector:
                     known.add(pixels)
                     rows.append({**self._row(picked), "pixel_digest": pixels, "sampled": sampled})
             if rows:
-                self._store.add(digest, rows)
+                self._displaced[digest] += self._store.add(digest, rows)
 
     def _row(self, picked: _Picked) -> dict[str, Any]:
         # The pixels that the model saw: small, of the same score, and free of the photo's metadata.

@@ -1,27 +1,38 @@
 """Labelled images as a zip of class/image.png, the layout that `fit` and `add-class` read."""
 
-import hashlib
 import io
-import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
 
-from oodguard.folders import is_clutter
+from oodguard.class_folders import folder_name
+from oodguard.server.serving.review.labels import folded
+from oodguard.server.serving.review.store import KeptImage, distinct
 
-LONGEST_FOLDER_BYTES = 200
-UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"/\\|?*]|%(?=[0-9A-F]{2})|[. ]\Z')
-WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+OUTLIERS_FOLDER = "outliers"
+
+Kind = Literal["all", "known", "new", "none"]
 
 
-def folder_name(label: str) -> str:
-    """Make a label one visible folder on any system. Ordinary names stay as they are."""
-    name = UNSAFE.sub(lambda found: _escaped(found[0]), label) or "%00"
-    if is_clutter(name) or WINDOWS_DEVICE.fullmatch(name):
-        name = _escaped(name[0]) + name[1:]
-    if len(encoded := name.encode()) > LONGEST_FOLDER_BYTES:
-        start = encoded[:LONGEST_FOLDER_BYTES].decode(errors="ignore")
-        return f"{start}-{hashlib.sha256(encoded).hexdigest()[:8]}"
-    return name
+def export_paths(
+    kept: Sequence[KeptImage], classes: Sequence[str], kind: Kind, only: Sequence[str]
+) -> dict[str, KeptImage]:
+    """Choose labelled images by their kind of class, and by `only` unless it is empty."""
+    wanted = {folded(label) for label in only}
+    # One folder for each class, even if its labels were stored in several spellings.
+    spellings = {folded(label): label for label in classes}
+    paths = {}
+    for image in distinct(image for image in kept if image.labelled):
+        if (label := image.label) is None:
+            folder, chosen = OUTLIERS_FOLDER, kind == "none"
+        else:
+            name = label if label in classes else spellings.setdefault(folded(label), label)
+            of_kind = kind in ("all", "known" if name in classes else "new")
+            folder, chosen = folder_name(name), of_kind and (not only or folded(label) in wanted)
+        if chosen:
+            # Named by content, so that exports can be unpacked over each other.
+            paths[f"{folder}/{image.pixel_digest}.png"] = image
+    return paths
 
 
 def zipped(files: Iterable[tuple[str, bytes]]) -> Iterator[bytes]:
@@ -32,10 +43,6 @@ def zipped(files: Iterable[tuple[str, bytes]]) -> Iterator[bytes]:
             archive.writestr(name, content)
             yield pipe.take()
     yield pipe.take()
-
-
-def _escaped(character: str) -> str:
-    return f"%{ord(character):02X}"
 
 
 class _Pipe(io.BytesIO):

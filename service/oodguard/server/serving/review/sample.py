@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from oodguard.bundle import Bundle
 from oodguard.errors import CalibrationError
-from oodguard.server.serving.review.store import KeptImage
+from oodguard.server.serving.review.store import KeptImage, distinct
 
 
 def in_distribution(
@@ -15,15 +15,16 @@ def in_distribution(
     Any other selection would bend γ: leaving out the rejected ones lowers it, and counting
     unlabelled ones raises it until foreign images pass. The sample up to an id is still random.
     """
-    sample = [each for each in kept if each.sampled and (through is None or each.id <= through)]
+    sample = distinct(
+        each for each in kept if each.sampled and (through is None or each.id <= through)
+    )
     if unlabelled := sum(not each.labelled for each in sample):
         raise CalibrationError(
             f"Nothing was changed: {unlabelled} of the {len(sample)} images in the random sample "
             "have no label yet."
         )
-    usable = {
-        each.pixel_digest: each  # two replicas may have kept the same photo
+    return [
+        each
         for each in sample
         if each.label in bundle.manifest.classes and int(each.pixel_digest, 16) not in bundle.fitted
-    }
-    return list(usable.values())
+    ]

@@ -1,0 +1,33 @@
+"""A class's name as a folder's name on any system, and back."""
+
+import hashlib
+import re
+from urllib.parse import unquote
+
+from oodguard.folders import is_clutter
+
+LONGEST_FOLDER_BYTES = 200
+UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"/\\|?*]|%(?=[0-9A-Fa-f]{2})|[. ]\Z')
+WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+SPLIT = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?", re.IGNORECASE | re.ASCII)
+
+
+def folder_name(label: str) -> str:
+    """Make a class one visible folder that is not taken for a split. Ordinary names stay."""
+    name = UNSAFE.sub(lambda found: _escaped(found[0]), label) or "%00"
+    if is_clutter(name) or WINDOWS_DEVICE.fullmatch(name) or SPLIT.fullmatch(name):
+        name = _escaped(name[0]) + name[1:]
+    if len(encoded := name.encode(errors="surrogatepass")) > LONGEST_FOLDER_BYTES:
+        start = encoded[:LONGEST_FOLDER_BYTES].decode(errors="ignore")
+        return f"{start}-{hashlib.sha256(encoded).hexdigest()[:8]}"
+    return name
+
+
+def label_of_folder(folder: str) -> str:
+    """Undo `folder_name`. A name that it would not have written, such as `50%20off`, stays."""
+    label = unquote(folder)
+    return label if folder_name(label) == folder else folder
+
+
+def _escaped(character: str) -> str:
+    return f"%{ord(character):02X}"
