@@ -8,6 +8,7 @@ from hypothesis import settings
 from playwright.sync_api import sync_playwright
 
 import oodguard_training  # noqa: F401  (turns telemetry off before any test imports a library)
+from tests.support.console import is_own
 from tests.support.postgres import Postgres
 from tests.support.processes import Server
 from tests.support.toy import write_toy_bundle
@@ -96,3 +97,23 @@ def browser(program):
     executable = program("chromium", "chromium-browser", "google-chrome")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=executable, args=["--disable-quic"])
+
+
+@pytest.fixture
+def open_console(browser):
+    """Open pages that accept every question. None may hit a script error or another address."""
+    pages, errors, requested = [], [], []
+
+    def open_at(url, **options):
+        pages.append(page := browser.new_page(**options))
+        page.on("pageerror", errors.append)
+        page.on("request", lambda request: requested.append((request.url, url)))
+        page.on("dialog", lambda dialog: dialog.accept())
+        page.goto(url)
+        return page
+
+    yield open_at
+    for page in pages:
+        page.close()
+    assert errors == []
+    assert [url for url, base in requested if not is_own(url, base)] == []

@@ -2,44 +2,27 @@ import signal
 
 import httpx
 
+from tests.support.nginx import nginx_before
 from tests.support.pictures import flat
-from tests.support.processes import ROOT, background, free_port, get_json, repeating, wait_until
-
-MAIN = """
-daemon off; master_process off; pid nginx.pid; error_log error.log;
-events {}
-http {
-    access_log off;
-    client_body_temp_path body; proxy_temp_path proxy; fastcgi_temp_path fastcgi;
-    uwsgi_temp_path uwsgi; scgi_temp_path scgi;
-    include oodguard.conf;
-}
-"""
+from tests.support.processes import free_port, repeating, wait_until
 
 
 def test_a_rolling_restart_fails_no_request(program, postgres, start_server, tmp_path):
-    front, *ports = (free_port() for _ in range(3))
-    shipped = (ROOT / "docker" / "nginx.conf").read_text()
-    for example, port in zip((8000, 8001, 8002), (front, *ports), strict=True):
-        shipped = shipped.replace(f"127.0.0.1:{example}", f"127.0.0.1:{port}")
-    (tmp_path / "oodguard.conf").write_text(shipped)
-    (tmp_path / "nginx.conf").write_text(MAIN)
-    state, url, image = postgres.new_database(), f"http://127.0.0.1:{front}", flat(100)
+    ports, state, image = [free_port(), free_port()], postgres.new_database(), flat(100)
     replicas = [start_server(f"--port={port}", state=state) for port in ports]
     replicas[0].admin("recalibrate", json={"threshold": 99}).raise_for_status()
     wait_until(lambda: replicas[1].predict(image).json()["rejected"])
 
-    nginx = [program("nginx"), "-p", tmp_path, "-c", "nginx.conf", "-e", "error.log"]
-    with background(*nginx), httpx.Client(trust_env=False, timeout=60) as client:
-        wait_until(lambda: get_json(f"{url}/readyz"))
-        with repeating(lambda: client.post(f"{url}/predict", content=image), threads=4) as answers:
-            for replica, port in zip(replicas, ports, strict=True):
-                wait_until(
-                    lambda replica=replica: replica.metric("oodguard_predictions_total") > 20
-                )
-                replica.process.send_signal(signal.SIGTERM)
-                assert replica.process.wait(60) == 0
-                renewed = start_server(f"--port={port}", state=state)
-            wait_until(lambda: renewed.metric("oodguard_predictions_total") > 20)
+    with (
+        nginx_before(ports, program("nginx"), tmp_path) as url,
+        httpx.Client(trust_env=False, timeout=60) as client,
+        repeating(lambda: client.post(f"{url}/predict", content=image), threads=4) as answers,
+    ):
+        for replica, port in zip(replicas, ports, strict=True):
+            wait_until(lambda replica=replica: replica.metric("oodguard_predictions_total") > 20)
+            replica.process.send_signal(signal.SIGTERM)
+            assert replica.process.wait(60) == 0
+            renewed = start_server(f"--port={port}", state=state)
+        wait_until(lambda: renewed.metric("oodguard_predictions_total") > 20)
     assert {answer.status_code for answer in answers} == {200}
     assert {answer.json()["threshold"] for answer in answers} == {99}

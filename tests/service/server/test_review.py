@@ -2,6 +2,7 @@ import io
 import math
 import sqlite3
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import PurePosixPath, PureWindowsPath
 
@@ -15,21 +16,8 @@ from oodguard.folders import is_clutter
 from oodguard.server.serving.review.groups import group_alike
 from tests.support.pictures import encode, flat
 from tests.support.processes import wait_until
+from tests.support.review import exported, kept, label, review_of, scores
 from tests.support.toy import FINITE_GRAPH, FITTED_PHOTO, write_toy_bundle
-
-
-def kept(server):
-    review = server.as_admin("GET", "/review").json()
-    return [image for group in review["rejects"] for image in group], review["sample"]
-
-
-def scores(images):
-    return sorted(image["ood_score"] for image in images)
-
-
-def label(server, images, name):
-    body = {"ids": [image["id"] for image in images], "label": name}
-    return server.as_admin("POST", "/review/labels", json=body)
 
 
 def stored_images(server):
@@ -114,6 +102,113 @@ def test_a_full_sample_takes_no_newcomers_and_rejects_group_by_embedding(start_s
     assert scores(kept(server)[1]) == list(range(1, 9))
 
 
+def test_no_pool_loses_a_label_to_discarding_trimming_or_a_swap(start_server, state, tmp_path):
+    write_toy_bundle(tmp_path / "models" / "next", classes=["x", "y", "z"])
+    options = ["--review-sample-rate=1", "--review-size=4", f"--models={tmp_path / 'models'}"]
+    server = start_server("--review", *options, state=state)
+
+    def discard(pool, **query):
+        return server.as_admin("DELETE", f"/review/pools/{pool}", params=query)
+
+    def send(levels, sample, rejects):
+        server.predict_all(map(flat, levels))
+        wait_until(lambda: list(map(scores, kept(server))) == [rejects, sample])
+
+    first = [10, 11, 200, 201, 202, 203, 204, 205]
+    send(first, sample=first[:4], rejects=first[2:])
+    rejects, sample = kept(server)
+    label(server, rejects, "snow")
+    label(server, sample[:1], "red")
+    labelled = [10, *first[2:]]
+
+    # The pool is full of labelled images, so a newcomer is skipped, and that is said.
+    server.predict(flat(206))
+    wait_until(lambda: review_of(server)["skipped"] == 1)
+    assert (review_of(server)["sample_full"], review_of(server)["rejects_full"]) == (True, True)
+
+    server.as_admin("POST", "/model/swap", json={"bundle": "next"}).raise_for_status()
+    second = [20, 21, 22, 23, 230, 231, 232, 233]
+    send(second, sample=second[:4], rejects=second[4:])
+    for pool in ("sample", "rejects", "labelled"):
+        discard(pool).raise_for_status()
+    assert kept(server) == ([], [])
+    assert review_of(server)["hidden"] == {"images": 7, "labelled": 7}
+    assert exported(server, hidden=True) == {"red": 1, "snow": 6}
+
+    server.as_admin("POST", "/model/swap", json={"bundle": None}).raise_for_status()
+    # What the other model's images displaced must not pass for a wholly labelled sample.
+    assert kept(server)[1] == []
+    send([10, 12, 200], sample=[10, 12, 200], rejects=first[2:])
+    assert [image["label"] for image in kept(server)[1]] == ["red", None, "snow"]
+    assert discard("sample").json() == {"images": 3}
+    assert discard("rejects", keep_labelled=True).json() == {"images": 0}
+    assert discard("labelled", expected_labelled=6).status_code == 409
+    assert scores(review_of(server)["labelled"]) == labelled
+    assert discard("labelled", expected_labelled=7).json() == {"images": 7}
+    assert review_of(server)["labelled"] == []
+
+
+def test_a_photo_has_one_label_and_a_class_one_spelling(start_server):
+    server = start_server("--review", "--review-sample-rate=1", "--review-size=5")
+    server.predict_all(map(flat, range(200, 205)))
+    wait_until(lambda: len(kept(server)[1]) == 5)
+    server.as_admin("DELETE", "/review/pools/sample")
+    server.predict(flat(200))
+    [drawn] = wait_until(lambda: kept(server)[1])
+    one, two, three, four, five = sorted(kept(server)[0], key=lambda image: image["ood_score"])
+
+    assert label(server, [one], "Wild  Flowe\u0301r").json()["label"] == "Wild Flowér"
+    assert label(server, [two], "wild flowÉr ").json()["label"] == "Wild Flowér"
+    assert kept(server)[1][0]["label"] == "Wild Flowér"
+    assert label(server, [one, two], "wild flowér").json()["label"] == "wild flowér"
+    assert label(server, [two, three], "bags/purses", replace=False).json()["images"] == 1
+    label(server, [four], "RED")
+    label(server, [five], "test")
+    assert label(server, [five], "花" * 90).status_code == 422
+    assert exported(server) == {"wild flowér": 2, "bags/purses": 1, "red": 1, "test": 1}
+    assert exported(server, classes="known") == {"red": 1}
+    assert exported(server, classes="new", label=["Bags/purses", "red"]) == {"bags/purses": 1}
+
+    taken_back = server.as_admin("POST", "/review/unlabel", json={"ids": [drawn["id"]]})
+    assert taken_back.json() == {"images": 1}
+    assert scores(review_of(server)["labelled"]) == [201, 202, 203, 204]
+
+
+def test_replicas_keep_one_pool_while_two_operators_label(start_server, postgres):
+    options = ["--review", "--review-sample-rate=1", "--review-size=30"]
+    state, own, foreign = postgres.new_database(), list(range(1, 31)), list(range(200, 220))
+    with ThreadPoolExecutor(4) as pool:
+        replicas = list(pool.map(lambda _: start_server(*options, state=state), range(2)))
+        first, second = replicas
+        first.predict_all(map(flat, own[:15]))
+        second.predict_all(map(flat, own[15:]))
+        wait_until(lambda: scores(kept(first)[1]) == own)
+        list(pool.map(lambda replica: replica.predict_all(map(flat, foreign)), replicas))
+        wait_until(lambda: scores(kept(second)[0]) == foreign)
+        rejects, sample = kept(second)
+
+        # Both label everything at once, in opposite orders, while more rejects push in.
+        def work(replica, images, name):
+            answers = [label(replica, [image], name, replace=False).json() for image in images]
+            return sum(answer["images"] for answer in answers)
+
+        flood = pool.submit(first.predict_all, map(flat, range(220, 230)))
+        saved = pool.map(work, replicas, [rejects, rejects[::-1]], ["Snow", "snow"])
+        assert sum(saved) == len(foreign)
+        flood.result()
+    second.predict_all(map(flat, range(230, 256)))
+    wait_until(lambda: 255 in scores(kept(first)[0]))
+    assert len(kept(first)[0]) <= 30
+    assert scores(review_of(first)["labelled"]) == foreign
+    assert len({image["label"] for image in review_of(first)["labelled"]}) == 1
+    assert list(exported(second).values()) == [len(foreign)]
+
+    label(first, sample, "red")
+    change = second.as_admin("POST", "/review/recalibrate", json={}).json()
+    assert (change["n"], change["threshold"]) == (30, math.nextafter(30, math.inf))
+    wait_until(lambda: first.predict(flat(31)).json()["rejected"])
+
+
 def test_identical_embeddings_make_one_group():
     assert [sorted(group) for group in group_alike(dict.fromkeys(range(9), np.ones(3)))] == [
         list(range(9))
@@ -122,6 +217,7 @@ def test_identical_embeddings_make_one_group():
 
 @given(st.text(st.characters(codec="utf-8"), max_size=300))
 @example("..")
+@example("a%2fb")
 @example("../../x")
 @example("C:\\x")
 @example("nul.txt")
@@ -133,8 +229,11 @@ def test_any_label_exports_as_one_visible_folder(name):
     assert not is_clutter(folder)
     assert not PureWindowsPath(folder).is_reserved()
     assert len(folder.encode()) < 255
+    if 0 < len(name.encode()) <= 60:
+        assert label_of_folder(folder) == name
 
 
 def test_ordinary_labels_export_as_they_are():
     names = ["t-shirt", "robe d'été", "100% wool", "v1.2"]
     assert list(map(folder_name, names)) == names
+    assert label_of_folder("50%20off") == "50%20off"

@@ -32,6 +32,8 @@ def test_drift_shows_in_the_metrics_until_new_images_calibrate(start_server, tmp
 
     # Moving γ hides the rejections, and must not hide the drift.
     server.admin("recalibrate", json={"threshold": 250}).raise_for_status()
+    assert server.http.get("/traffic").json()["ood_rate"] == 0
+    assert server.metric("oodguard_recent_ood_rate") == 0
     server.predict(flat(240))
     time.sleep(3 * POLL_SECONDS)
     assert alarms(server) == {"scores", "class_mix"}

@@ -156,5 +156,11 @@ def with_fields(required: str, **properties: object) -> dict[str, Any]:
     return {"type": "object", "required": [required], "properties": properties}
 
 
+def blank_fields(model: type[BaseModel]) -> dict[str, Any]:
+    """Describe a form's optional fields so that /docs leaves them blank, rather than at 0."""
+    properties = model.model_json_schema()["properties"]
+    return {name: {**schema, "example": ""} for name, schema in properties.items()}
+
+
 def problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": Problem} for status in statuses}

@@ -31,6 +31,7 @@ from oodguard.server.serving.review.store import KeptImage, distinct
 from oodguard.server.serving.thresholds import Change
 
 PRIVATE = {"Cache-Control": "no-store"}
+LATEST_DATE = datetime(9999, 1, 1, tzinfo=UTC).timestamp()  # a stored time can be any number
 
 Grouped = Annotated[bool, Query(description="False is quicker, and gives one group of rejects.")]
 Exported = Annotated[
@@ -185,7 +186,7 @@ def _described(image: KeptImage, classes: list[str]) -> ReviewImage:
         id=image.id,
         name=image.name,
         seen_at=datetime.fromtimestamp(image.seen_at, UTC),
-        expires_at=datetime.fromtimestamp(image.expires_at, UTC),
+        expires_at=datetime.fromtimestamp(min(image.expires_at, LATEST_DATE), UTC),
         ood_score=image.score,
         predicted=classes[image.predicted],
         rejected=image.rejected,

@@ -9,12 +9,14 @@ from fastapi import APIRouter, Query, Request
 from oodguard.server.protocol.schemas import (
     FILES,
     HISTOGRAM_BINS,
+    RateRequest,
     RecalibrateRequest,
     RollbackRequest,
     ScoreHistogram,
     ThresholdChange,
     ThresholdHistory,
     ThresholdState,
+    blank_fields,
     problems,
     takes,
     takes_json,
@@ -62,9 +64,7 @@ def histogram(request: Request) -> ScoreHistogram:
     openapi_extra=takes(
         {
             "application/json": RecalibrateRequest.model_json_schema(),
-            "multipart/form-data": with_fields(
-                "images", images=FILES, **RecalibrateRequest.model_json_schema()["properties"]
-            ),
+            "multipart/form-data": with_fields("images", images=FILES, **blank_fields(RateRequest)),
         }
     ),
 )

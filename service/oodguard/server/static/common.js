@@ -1,9 +1,10 @@
-// Calling the server and building elements. Names reach the page as text only.
+// Building elements, wording numbers and showing messages. Names reach the page as text only.
 
 export const byId = (id) => document.getElementById(id);
 export const percent = (share) => `${(share * 100).toFixed(1)}%`;
-export const short = (number) => String(Number(number.toPrecision(4)));
+export const short = (number, digits = 4) => String(Number(number.toPrecision(digits)));
 export const when = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
 export function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -13,29 +14,51 @@ export function element(tag, properties, ...children) {
 
 export const row = (...cells) => element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
 
-export function say(id, text, className = "note") {
-  Object.assign(byId(id), { className, textContent: text });
+// Rewriting the same text would make a screen reader repeat it, and undo the user's selection.
+export function write(id, text) {
+  if (byId(id).textContent !== text) byId(id).textContent = text;
 }
 
-// Wraps an event handler so that its failure is shown in the element `id`.
-export const reporting = (id, handler) => async (event) => {
-  event?.preventDefault();
+// An error whose message is written for the user.
+export class Problem extends Error {
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export function explain(error) {
+  if (error instanceof Problem) return error.message;
+  reportError(error);
+  return "The page ran into a fault of its own; reload it.";
+}
+
+// Shows the outcome of an action in a `.status` element, which lies beside the action's button.
+export function report(id, text, kind = "") {
+  Object.assign(byId(id), { className: `status ${kind}`, textContent: text });
+  if (text) byId(id).scrollIntoView({ block: "nearest" });
+}
+
+const busy = new Set();
+
+// Makes an event handler that reports its failure in the element `statusId`. Actions that share
+// that element run one at a time, and a double click counts once: after a quick answer, its second
+// click could land on another button.
+export const action = (statusId, handler) => async (event) => {
+  event.preventDefault();
+  if (event.detail > 1 || busy.has(statusId)) return;
+  const button = event.submitter ?? event.currentTarget;
+  busy.add(statusId);
+  button.ariaBusy = "true";
+  report(statusId, "");
   try {
-    await handler(event);
+    await handler();
   } catch (error) {
-    say(id, error.message, "note failed");
+    report(statusId, explain(error), "failed");
+  } finally {
+    busy.delete(statusId);
+    button.ariaBusy = null;
   }
 };
 
-export async function request(path, options) {
-  // The token stays in its field: it is never stored, and never part of an address.
-  const token = byId("token").value.trim();
-  const response = await fetch(path, { ...options, headers: token ? { Authorization: `Bearer ${token}` } : {} });
-  if (response.ok) return response;
-  if (response.status === 401 && !token) throw new Error("This needs the token: enter it at the top of the page.");
-  const problem = await response.json().catch(() => ({}));
-  throw new Error(problem.error ?? `The server answered ${response.status}.`);
-}
-
-export const call = async (path, options) => (await request(path, options)).json();
-export const post = (path, body) => call(path, { method: "POST", body: JSON.stringify(body) });
+for (const button of document.querySelectorAll("[data-close]")) button.onclick = () => button.closest("dialog").close();

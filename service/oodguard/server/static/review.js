@@ -1,143 +1,158 @@
-// The kept images: looking, labelling, exporting, and recalibrating from the random sample.
+// Reviewing kept images: labelling, exporting, discarding, and recalibrating from the sample.
 
-import { byId, call, element, percent, post, reporting, request, say, short, when } from "./common.js";
-import { announcement } from "./threshold.js";
+import { Problem, action, byId, counted, element, explain, percent, report, short, write } from "./common.js";
+import { chooseClasses, download } from "./export.js";
+import { changeThreshold, live, onUpdate } from "./live.js";
+import { POOLS, notices, unlabelled } from "./pools.js";
+import { admin, post } from "./server.js";
+import { deselect, selectedImages, showTiles, shownIds, updateTiles } from "./tiles.js";
 
-const STATUS = "review-status";
-const tiles = new Map(); // id -> { image, tile }
-let knownClasses = [], pool, capacity;
+const LABEL_STATUS = "label-status", TOOL_STATUS = "review-status", SYNC_MILLISECONDS = 10_000;
+// The name of the view that is open, and the server's latest answer to GET /review.
+let pool = null, kept = null, readAt = 0, reads = 0;
 
-const shownImages = () => [...tiles.values()].map(({ image }) => image);
-const selected = () => [...tiles.values()].filter(({ tile }) => tile.ariaPressed === "true");
-
-// An <img> cannot send the token, so each picture is fetched as it scrolls into view.
-const pictures = new IntersectionObserver((entries) => {
-  for (const { isIntersecting, target } of entries) {
-    if (!isIntersecting) continue;
-    pictures.unobserve(target);
-    request(`review/images/${target.dataset.id}`)
-      .then(async (response) => (target.src = URL.createObjectURL(await response.blob())))
-      .catch(() => (target.alt = "No longer kept"));
-  }
-}, { rootMargin: "400px" });
-
-export function offerReview(model) {
-  knownClasses = model.classes;
-  byId("review").hidden = !model.review;
-  byId("tools").hidden = true;
-  clear();
+function showSelection() {
+  write("selected", `${selectedImages().length} selected`);
 }
 
-function clear() {
-  pictures.disconnect();
-  tiles.clear();
-  byId("groups").replaceChildren();
-}
-
-function select(tile, pressed) {
-  tile.ariaPressed = String(pressed);
-}
-
-function caption({ image, tile }) {
-  const { labelled, label, predicted } = image;
-  const kind = !labelled ? "unlabelled" : knownClasses.includes(label) ? "known" : "foreign";
-  const text = !labelled ? `${predicted}?` : label === null ? "no class" : kind === "known" ? label : `${label} (new)`;
-  Object.assign(tile.lastChild, { className: kind, textContent: text });
-}
-
-function makeTile(image) {
-  const picture = element("img", { alt: "", onload: () => URL.revokeObjectURL(picture.src) });
-  picture.dataset.id = image.id;
-  pictures.observe(picture);
-  const title = [image.name, `score ${short(image.ood_score)}`, when(image.seen_at)].filter(Boolean).join(" · ");
-  const tile = element("button", { className: "tile", title, ariaPressed: "false" }, picture, element("span", {}));
-  tile.onclick = () => select(tile, tile.ariaPressed !== "true");
-  tiles.set(image.id, { image, tile });
-  caption(tiles.get(image.id));
-  return tile;
-}
-
-function makeGroup(title, images) {
-  const members = images.map(makeTile);
-  const onclick = () => {
-    const waiting = members.filter((_, index) => !images[index].labelled);
-    const wanted = waiting.length ? waiting : members;
-    const pressed = wanted.some((tile) => tile.ariaPressed !== "true");
-    for (const tile of wanted) select(tile, pressed);
-  };
-  const heading = element("div", { className: "row" }, element("h3", {}, `${title}: ${images.length}`), element("button", { onclick }, "Select"));
-  return element("section", { className: "group" }, heading, element("div", { className: "tiles" }, ...members));
-}
-
-function summarise() {
-  const images = shownImages(), waiting = images.filter((image) => !image.labelled).length;
-  const names = new Set([...knownClasses, ...images.map((image) => image.label).filter(Boolean)]);
-  byId("labels").replaceChildren(...[...names].map((value) => element("option", { value })));
-  byId("selected").textContent = `${selected().length} selected`;
+function render() {
+  for (const name of Object.keys(POOLS)) byId(`show-${name}`).ariaPressed = String(name === pool);
+  byId("labelling").hidden = byId("tools").hidden = !pool;
+  const images = pool ? POOLS[pool].images(kept) : [], shown = new Set(shownIds());
+  const inView = images.filter(({ id }) => shown.has(id));
+  byId("show-new").hidden = inView.length === images.length;
+  write("show-new", `Show ${images.length - inView.length} new`);
+  byId("review-notices").replaceChildren(...(pool ? notices(pool, kept) : []).map((text) => element("li", {}, text)));
+  write("review-summary", pool ? POOLS[pool].summary(inView) : "See and label the images that this server has kept. It needs the admin token.");
+  if (!pool) return;
+  const names = new Set([...live.model.classes, ...kept.labelled.map(({ label }) => label).filter(Boolean)]);
+  if (names.size !== byId("labels").children.length) byId("labels").replaceChildren(...[...names].map((value) => element("option", { value })));
+  write("discard", POOLS[pool].discard);
+  byId("export-hidden").hidden = !kept.hidden.labelled;
   byId("from-sample").hidden = pool !== "sample";
-  byId("from-sample").disabled = waiting > 0 || !images.length;
-  const period = images.length ? `, since ${when(tiles.get(Math.min(...tiles.keys())).image.seen_at)}` : "";
-  return pool === "sample"
-    ? `${images.length} of at most ${capacity} images drawn at random${period}. ${waiting} need a label before γ can be set from them.`
-    : `${images.length} rejected images, ${waiting} unlabelled. These never set γ.`;
+  byId("from-sample").disabled = !inView.length || unlabelled(inView).length > 0;
+  showSelection();
 }
 
-async function show(wanted) {
-  const { rejects, sample, size } = await call("review");
-  [pool, capacity] = [wanted, size];
-  clear();
-  const groups = pool === "sample"
-    ? [...Map.groupBy(sample, (image) => image.predicted)].map(([name, images]) => makeGroup(`Predicted as ${name}`, images))
-    : rejects.map((images, index) => makeGroup(`Group ${index + 1}`, images));
-  byId("groups").append(...groups);
-  byId("tools").hidden = false;
-  for (const name of ["rejects", "sample"]) byId(`show-${name}`).ariaPressed = String(name === pool);
-  say(STATUS, summarise());
+// Resolves to false if a later read, or a swap, has made this one's answer old.
+async function read(query, options) {
+  const turn = ++reads;
+  readAt = Date.now();
+  const answer = await admin(`review${query}`, options);
+  if (turn === reads) kept = answer;
+  return turn === reads;
 }
 
-async function labelSelected(label) {
-  const chosen = selected();
-  if (!chosen.length) throw new Error("Select some images first.");
-  const answer = await post("review/labels", { ids: chosen.map(({ image }) => image.id), label });
-  for (const each of chosen) {
-    Object.assign(each.image, { labelled: true, label: answer.label });
-    caption(each);
-    select(each.tile, false);
+async function open(name) {
+  while (!(await read("")));
+  pool = name;
+  write(TOOL_STATUS, "");
+  showTiles(POOLS[pool].groups(kept));
+  render();
+}
+
+// The tiles show only what the server has stored, whoever labelled them.
+async function sync(options) {
+  if (!pool || !(await read("?grouped=false", options))) return;
+  updateTiles([...kept.rejects.flat(), ...kept.sample, ...kept.labelled]);
+  render();
+}
+
+// `save` sends a change for the selected images, and resolves to how many took it.
+async function changeSelected(save, done) {
+  const chosen = selectedImages();
+  if (!chosen.length) throw new Problem("Select some images first.");
+  const saved = await save(chosen);
+  deselect(chosen);
+  await sync();
+  const missed = chosen.length - saved;
+  if (!missed) return report(LABEL_STATUS, `${done} ${counted(saved, "image")}.`, "accepted");
+  throw new Problem(`${done} ${saved} of ${counted(chosen.length, "image")}. The rest are no longer kept, or someone else has just labelled them.`);
+}
+
+async function send(path, images, body) {
+  if (!images.length) return 0;
+  try {
+    return (await post(path, { ids: images.map(({ id }) => id), ...body })).images;
+  } catch (error) {
+    if (error.status !== 404) throw error;
+    return 0;
   }
-  say(STATUS, summarise());
 }
 
-async function download(classes) {
-  const href = URL.createObjectURL(await (await request(`review/export?classes=${classes}`)).blob());
-  element("a", { href, download: `review-${classes}.zip` }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 60_000);
-}
+// Only a label that this operator has seen may be replaced.
+const labelSelected = (label) => changeSelected(async (images) =>
+  (await send("review/labels", unlabelled(images), { label, replace: false })) +
+  (await send("review/labels", images.filter(({ labelled }) => labelled), { label })), "Labelled");
 
 async function recalibrate() {
-  // Images that arrived after this view was loaded are left out, or labelling would never end.
-  const through = Math.max(...tiles.keys());
+  // Images that arrived after this view was opened are left out, or labelling would never end.
+  const through = Math.max(...shownIds());
   const effect = await post("review/recalibrate", { through, dry_run: true });
-  const question = `Move γ from ${short(effect.previous_threshold)} to ${short(effect.threshold)}? ` +
-    `It rejects ${percent(effect.reject_rate)}, going by ${effect.n} in-distribution images.`;
-  if (!confirm(question)) return;
-  say(STATUS, announcement(await post("review/recalibrate", { through, expected_revision: effect.revision })), "note accepted");
+  const question = `Move the threshold from ${short(effect.previous_threshold)} to ${short(effect.threshold)}? ` +
+    `It is set to reject ${percent(effect.reject_rate)} of familiar photos, going by ${counted(effect.n, "image")} of known classes.`;
+  if (confirm(question)) await changeThreshold(TOOL_STATUS, "review/recalibrate", { through }, effect.revision);
 }
 
+// The question, and the check that nothing was labelled meanwhile, go by what is on screen.
 async function discard() {
-  if (!confirm(`Delete ${pool === "sample" ? "the sample" : "the rejects outside the sample"}, labels and all?`)) return;
-  await call(`review/pools/${pool}`, { method: "DELETE" });
-  await show(pool);
+  const { question, query } = POOLS[pool];
+  if (!confirm(question(kept))) return;
+  const { images } = await admin(`review/pools/${pool}?${new URLSearchParams(query(kept))}`, { method: "DELETE", changes: true })
+    .finally(() => open(pool));
+  report(TOOL_STATUS, pool === "sample" ? "A new sample has begun." : `Deleted ${counted(images, "image")}.`);
 }
+
+async function offerExport(kind) {
+  await sync();
+  chooseClasses(kind, kept.labelled);
+}
+
+async function exportHidden() {
+  // Images of no class come apart, since `fit` would take their folder for a class.
+  for (const classes of ["all", "none"]) {
+    await download(`hidden-${classes}`, { classes, hidden: true }).catch((error) => {
+      if (error.status !== 404) throw error;
+    });
+  }
+}
+
+onUpdate(({ newModel }) => {
+  if (newModel) {
+    byId("review").hidden = !live.model.review;
+    byId("export").close();
+    write(LABEL_STATUS, pool ? "Another model has been swapped in, so the earlier one's images are hidden." : "");
+    byId(LABEL_STATUS).className = "status";
+    [pool, reads] = [null, reads + 1];
+    showTiles([]);
+    render();
+  } else if (Date.now() - readAt > SYNC_MILLISECONDS) {
+    sync({ unprompted: true }).catch((error) => write("review-summary", `These images may be out of date. ${explain(error)}`));
+  }
+});
 
 const clicks = {
-  "show-rejects": () => show("rejects"),
-  "show-sample": () => show("sample"),
-  "no-class": () => labelSelected(null),
-  "export-all": () => download("all"),
-  "export-new": () => download("new"),
-  "from-sample": recalibrate,
-  discard,
+  [LABEL_STATUS]: {
+    "show-rejects": () => open("rejects"),
+    "show-sample": () => open("sample"),
+    "show-labelled": () => open("labelled"),
+    "show-new": () => open(pool),
+    "no-class": () => labelSelected(null),
+    unlabel: () => changeSelected((images) => send("review/unlabel", images), "Removed the label from"),
+  },
+  [TOOL_STATUS]: {
+    "export-all": () => offerExport("all"),
+    "export-new": () => offerExport("new"),
+    "export-none": () => download("none", { classes: "none" }),
+    "export-hidden": exportHidden,
+    "from-sample": recalibrate,
+    discard,
+  },
 };
-for (const [id, handler] of Object.entries(clicks)) byId(id).onclick = reporting(STATUS, handler);
-byId("labelling").onsubmit = reporting(STATUS, () => labelSelected(byId("label").value));
-byId("groups").onclick = summarise;
+for (const [status, handlers] of Object.entries(clicks)) {
+  for (const [id, handler] of Object.entries(handlers)) byId(id).onclick = action(status, handler);
+}
+byId("labelling").onsubmit = action(LABEL_STATUS, () => labelSelected(byId("label").value));
+// A double click on Label would submit twice, and the second would find nothing selected.
+byId("give-label").onclick = (event) => event.detail < 2;
+byId("groups").onclick = showSelection;

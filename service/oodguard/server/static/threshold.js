@@ -1,61 +1,60 @@
-// γ's history, and the slider that previews a reject rate before applying it.
+// The slider, which previews a reject rate before it is applied.
 
-import { byId, call, element, percent, post, reporting, row, say, short, when } from "./common.js";
-import { updateHistogram } from "./histogram.js";
+import { action, byId, explain, percent, report, short, write } from "./common.js";
+import { markHistogram } from "./histogram.js";
+import { changeThreshold, live, onUpdate } from "./live.js";
+import { call } from "./server.js";
 
-const REVISIONS_SHOWN = 8;
-let previewed;
+const STATUS = "apply-status", USUAL_MAX_PERCENT = 30;
+const slider = byId("rate");
+// Null while the slider rests at the live rate. Else `{ rate }`, and then `preview` or `problem`.
+let proposal = null;
 
-const sliderRate = () => Number((byId("rate").value / 100).toFixed(3));
+function describe({ threshold, reject_rate_interval: [low, high] }) {
+  const { scores } = live.traffic, { confidence } = live.threshold;
+  const recent = scores.filter((score) => score >= threshold).length / scores.length;
+  return `The threshold would be ${short(threshold)}, and reject ${percent(low)} to ${percent(high)} of familiar photos` +
+    (scores.length ? ` and ${percent(recent)} of recent traffic.` : ".") +
+    (confidence ? ` The current one's ${percent(confidence)} confidence would not carry over.` : "");
+}
 
-function setPreview(preview) {
-  previewed = preview;
+function render() {
+  const { preview, problem, rate = live.threshold.reject_rate } = proposal ?? {};
+  write("rate-shown", percent(rate));
   byId("apply").disabled = !preview;
-  updateHistogram({ preview });
+  byId("effect").className = `note ${problem ? "failed" : proposal ? "previewing" : ""}`;
+  if (!proposal) write("effect", "Move the slider to preview another threshold. Nothing changes until you apply it.");
+  if (preview || problem) write("effect", problem ?? describe(preview));
+  markHistogram({ preview });
 }
 
-export const announcement = ({ revision, threshold, n }) =>
-  `Revision ${revision} is live: γ = ${short(threshold)}, from ${n} images.`;
-
-async function change(route, body) {
-  const answer = await post(`threshold/${route}`, body);
-  setPreview(null);
-  say("effect", announcement(answer), "note accepted");
-}
-
-export async function showThreshold(live) {
-  if (previewed?.revision !== live.revision) {
-    if (previewed) say("effect", "γ has changed meanwhile. Move the slider to preview again.");
-    setPreview(null);
-    byId("rate").value = live.reject_rate * 100;
-    byId("rate-shown").textContent = percent(live.reject_rate);
+async function propose(rate) {
+  const mine = (proposal = { rate });
+  render();
+  try {
+    mine.preview = await call(`threshold/preview?reject_rate=${rate}`);
+  } catch (error) {
+    mine.problem = explain(error);
   }
-  const { revisions } = await call(`threshold/history?last=${REVISIONS_SHOWN}`);
-  byId("history").replaceChildren(
-    ...revisions.reverse().map(({ revision, source, created_at, threshold, reject_rate }) => {
-      const onclick = reporting("effect", () => change("rollback", { revision, expected_revision: live.revision }));
-      return row(
-        element("span", {}, `${revision} · ${source}`, element("small", {}, when(created_at))),
-        short(threshold),
-        percent(reject_rate),
-        revision === live.revision ? "live" : element("button", { onclick }, "Restore"),
-      );
-    }),
-  );
+  if (proposal === mine) render();
 }
 
-byId("rate").oninput = reporting("effect", async () => {
-  const rate = sliderRate();
-  byId("rate-shown").textContent = percent(rate);
-  setPreview(null);
-  const preview = await call(`threshold/preview?reject_rate=${rate}`).catch((error) => error);
-  if (rate !== sliderRate()) return; // the slider has moved on
-  if (preview instanceof Error) throw preview;
-  setPreview({ ...preview, rate });
-  const [low, high] = preview.reject_rate_interval, recent = preview.recent_ood_rate;
-  say("effect", `γ would be ${short(preview.threshold)}, and reject ${percent(low)} to ${percent(high)} of ` +
-    `in-distribution photos${recent === null ? "" : ` and ${percent(recent)} of recent traffic`}.`);
+function rest() {
+  const livePercent = live.threshold.reject_rate * 100;
+  proposal = null;
+  slider.max = Math.min(Math.max(USUAL_MAX_PERCENT, Math.ceil(livePercent)), 99.9);
+  slider.value = livePercent;
+  slider.disabled = false;
+}
+
+onUpdate(({ newVersion }) => {
+  if (newVersion) rest();
+  render();
 });
 
-byId("tune").onsubmit = reporting("effect", () =>
-  change("recalibrate", { reject_rate: previewed.rate, expected_revision: previewed.revision }));
+slider.oninput = () => {
+  report(STATUS, "");
+  propose(Number((slider.value / 100).toFixed(3)));
+};
+
+byId("apply").onclick = action(STATUS, () => changeThreshold(STATUS, "threshold/recalibrate", { reject_rate: proposal.rate }));

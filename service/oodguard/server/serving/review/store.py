@@ -63,13 +63,21 @@ class ReviewStore:
 
     def add(self, digest: str, rows: Sequence[dict[str, Any]]) -> int:
         """Store images, and count the model's rejects that were deleted for want of room."""
+        query = _select(_live(digest), "pixel_digest", "sampled", "rejected", "labelled", "label")
         with self._changing() as connection:
-            query = _select(_live(digest) & _column.labelled, "pixel_digest", "label")
-            labels = {row.pixel_digest: row.label for row in connection.execute(query)}
-            for row in rows:
-                photo = row["pixel_digest"]
-                row.update(labelled=photo in labels, label=labels.get(photo))
-            connection.execute(kept_images.insert(), rows)
+            kept = connection.execute(query).all()
+            labels = {each.pixel_digest: each.label for each in kept if each.labelled}
+            in_sample = {each.pixel_digest for each in kept if each.sampled}
+            in_rejects = {each.pixel_digest for each in kept if each.rejected}
+            newcomers = [
+                {**row, "labelled": photo in labels, "label": labels.get(photo)}
+                for row in rows
+                # Another replica may have stored it since the caller looked.
+                if (photo := row["pixel_digest"])
+                not in (in_sample if row["sampled"] else in_rejects)
+            ]
+            if newcomers:
+                connection.execute(kept_images.insert(), newcomers)
             return self._trim(connection, digest)
 
     def images(self, digest: str) -> list[KeptImage]:
@@ -192,7 +200,10 @@ def _delete_unlisted(connection: sql.Connection) -> None:
 
 
 def _delete(connection: sql.Connection, where: Condition) -> int:
-    return connection.execute(kept_images.delete().where(where)).rowcount
+    """Delete rows, and count their photos."""
+    photos = set(connection.scalars(_select(where, "pixel_digest")))
+    connection.execute(kept_images.delete().where(where))
+    return len(photos)
 
 
 def _unexpired() -> Condition:
