@@ -4,14 +4,9 @@ import os
 from pathlib import Path
 
 from oodguard.errors import UsageError
+from oodguard.formats import IMAGE_SUFFIXES, SIGNATURE_BYTES, format_of
 
-IMAGE_SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".avif", ".gif"}
-    | {".bmp", ".tif", ".tiff", ".heic", ".heif", ".hif"}
-)
 SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
-MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
-BRANDS = (b"WEBP", b"avif", b"avis", b"heic", b"heix", b"mif1")
 
 
 def is_clutter(name: str) -> bool:
@@ -19,13 +14,18 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name in SYSTEM_FOLDERS
 
 
+def is_folder(path: str | os.PathLike[str]) -> bool:
+    """Unlike `is_dir`, never raise: not for a link to itself, a long name or a closed parent."""
+    return os.path.isdir(path)  # noqa: PTH112
+
+
 def find_images(folder: str | os.PathLike[str]) -> list[Path]:
     """List the images at any depth below `folder`, in a stable order.
 
     A file counts if its name or its first bytes say so: a broken `.jpg` is then reported rather
-    than passed over, and a photo with no extension is still found.
+    than passed over, as is an unsupported format, and a photo with no extension is still found.
     """
-    if not Path(folder).is_dir():
+    if not is_folder(folder):
         raise UsageError(f"{folder} is not a folder.")
     return _images_below(Path(folder), frozenset())
 
@@ -43,18 +43,18 @@ def _images_below(folder: Path, ancestors: frozenset[Path]) -> list[Path]:
         path = folder / entry.name
         if is_clutter(entry.name):
             continue
-        if entry.is_dir():
+        if is_folder(path):
             images += _images_below(path, ancestors | {real})
-        elif path.suffix.lower() in IMAGE_SUFFIXES or (entry.is_file() and _starts_as_image(path)):
+        elif path.suffix.lower() in IMAGE_SUFFIXES or _starts_as_image(path):
             images.append(path)
     return images
 
 
 def _starts_as_image(path: Path) -> bool:
     try:
+        if not path.is_file():  # Opening a pipe would wait for its writer.
+            return False
         with path.open("rb") as file:
-            head = file.read(12)
+            return format_of(file.read(SIGNATURE_BYTES)) is not None
     except OSError:
         return False
-    is_bmp = head.startswith(b"BM") and head[6:10] == bytes(4)
-    return head.startswith(MAGIC) or head[8:] in BRANDS or is_bmp

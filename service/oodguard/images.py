@@ -4,6 +4,7 @@ import hashlib
 import io
 import math
 import os
+import stat
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -17,6 +18,7 @@ from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from oodguard.errors import ImageError, ImageTooLargeError, UnsupportedImageError
+from oodguard.formats import FORMATS, format_of
 
 Pixels = NDArray[np.uint8]
 ImageSource = bytes | bytearray | memoryview | str | os.PathLike[str] | Image.Image | NDArray[Any]
@@ -33,10 +35,9 @@ REDUCING_GAPS = {"1": 3.0, "2": 1.0}
 
 THUMBNAIL_BYTES, THUMBNAIL_PIXELS = 16_384, 64 * 64
 
-FORMATS = ("PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
-HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-JPEG_START = b"\xff\xd8\xff"
-SIGNATURES = (b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
+STRIP_PIXELS = 4_000_000
+
+PILLOW_FORMATS = ("PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
 UPRIGHT_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -104,7 +105,9 @@ def decode(source: ImageSource, spec: InputSpec) -> Pixels:
         _check_size(image, stored, decoded)
         # A thumbnail may be decoded on an event loop, which must never wait.
         with _budget.hold(decoded) if decoded > THUMBNAIL_PIXELS else nullcontext():
-            image = _upright_rgb(image)
+            image, turn = _rgb(image)
+            if turn is not None:
+                image = image.transpose(turn)
             if reduction > 1:
                 image = image.reduce(reduction)
             size, box = (spec.width, spec.height), _kept_box(image.size, spec)
@@ -141,7 +144,7 @@ def is_thumbnail(source: ImageSource) -> bool:
     if not isinstance(source, bytes) or len(source) > THUMBNAIL_BYTES:
         return False
     try:
-        common = source.startswith((b"\x89PNG", JPEG_START))
+        common = (known := format_of(source)) is not None and known.name in ("JPEG", "PNG")
         return common and math.prod(_from_bytes(source).size) <= THUMBNAIL_PIXELS
     except Exception:  # `decode` will name the cause
         return False
@@ -168,7 +171,10 @@ def _open(source: ImageSource) -> Image.Image:
 
 def _read(path: Path) -> bytes:
     try:
-        _check_length(path.stat().st_size)
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # Reading a pipe or a device may never end.
+            raise ImageError("The file cannot be read: it is a folder, a pipe or a device.")
+        _check_length(status.st_size)
         return path.read_bytes()
     except OSError as error:
         raise ImageError(f"The file cannot be read: {error.strerror}.") from error
@@ -190,21 +196,23 @@ def _from_bytes(data: bytes) -> Image.Image:
     if not data:
         raise ImageError("The image is empty (0 bytes).")
     _check_length(len(data))
-    if data.startswith(JPEG_START):
+    known = format_of(data)
+    if known and known.name == "JPEG":
         # Image.open would refuse a 200 MP photo before its scale can be reduced.
         photo = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
         photo.decodermaxblock = len(data)  # Each block would wait for the GIL.
         return photo
     try:
-        return Image.open(io.BytesIO(data), formats=FORMATS)
+        return Image.open(io.BytesIO(data), formats=PILLOW_FORMATS)
     except UnidentifiedImageError as error:
-        if data[4:8] == b"ftyp" and data[8:12] in HEIC_BRANDS:
+        if known and known.name == "HEIC":
             return _heic_reader()(io.BytesIO(data))
-        if data.startswith(SIGNATURES) or data[8:12] in (b"WEBP", b"avif", b"avis"):
+        if known and known.supported:
             raise ImageError("The image's header is cut short or damaged.") from error
+        *others, last = (each.name for each in FORMATS if each.supported)
         raise UnsupportedImageError(
-            "The data is not an image in a supported format "
-            "(JPEG, PNG, WebP, AVIF, GIF, BMP, TIFF or HEIC)."
+            f"The data is {f'{known.name}, ' if known else ''}not an image in a supported format "
+            f"({', '.join(others)} or {last})."
         ) from error
 
 
@@ -265,7 +273,8 @@ def _kept_box(size: tuple[int, int], spec: InputSpec) -> tuple[float, float, flo
     )
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
+def _rgb(image: Image.Image) -> tuple[Image.Image, Image.Transpose | None]:
+    """Return the image as RGB, and the turn that makes it upright."""
     transparent = _png_colour_key(image)
     image.load()
     turn = UPRIGHT_BY_ORIENTATION.get(_orientation(image))
@@ -282,12 +291,19 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
         if transparent is not None:
             image = image.copy()
             image.info["transparency"] = transparent
-        layer = image.convert("RGBA")
-        image = Image.new("RGB", layer.size, "white")
-        image.paste(layer, mask=layer)
+        image = _on_white(image)
     if image.mode != "RGB":
         image = image.convert("RGB")
-    return image if turn is None else image.transpose(turn)
+    return image, turn
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    """Strip by strip, which spares a large image one more copy of itself."""
+    flat, rows = Image.new("RGB", image.size, "white"), max(1, STRIP_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height))).convert("RGBA")
+        flat.paste(strip, (0, top), strip)
+    return flat
 
 
 def _orientation(image: Image.Image) -> int:

@@ -1,10 +1,15 @@
 import csv
 import io
 import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
 
 from oodguard import Guard
 from tests.support.pictures import flat, scene
-from tests.support.processes import oodguard
+from tests.support.processes import COMMAND, environment, oodguard
 from tests.support.toy import FITTED_PHOTO, write_toy_bundle
 
 
@@ -20,6 +25,32 @@ def test_jsonl_is_the_verdict_plus_the_path_as_given(toy_bundle, tmp_path):
     expected = Guard.load(toy_bundle).predict(flat(200)).model_dump()
     assert good == {"path": "./photos/été/A B.PNG", **expected}
     assert (bad["path"], bad["code"], result.returncode) == ("broken.jpg", "bad_image", 1)
+
+
+def test_odd_entries_of_a_folder_are_each_reported(toy_bundle, tmp_path):
+    for name in ("a.jp2", "b.ppm"):
+        scene(0).save(tmp_path / name)
+    (tmp_path / "b.ppm").rename(tmp_path / "b")
+    (tmp_path / "c.jxl").write_bytes(b"\xff\x0a" + bytes(30))
+    for name in ("d.jpg", "pipe"):
+        os.mkfifo(tmp_path / name)
+    for name in ("e.jpg", "loop"):
+        (tmp_path / name).symlink_to(name)
+    result = oodguard("predict", toy_bundle, tmp_path, "--format", "jsonl")
+    errors = [json.loads(line)["error"] for line in result.stdout.splitlines()]
+    causes = ["JPEG 2000", "Netpbm", "JPEG XL", "a pipe", "symbolic links"]
+    assert all(cause in error for cause, error in zip(causes, errors, strict=True))
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False)
+
+
+@pytest.mark.parametrize("images", [1, 200])
+def test_a_full_stdout_is_one_line_of_error(toy_bundle, tmp_path, images):
+    (tmp_path / "a.png").write_bytes(flat(9))
+    command = [*COMMAND, "predict", toy_bundle, *[tmp_path / "a.png"] * images]
+    with Path("/dev/full").open("w") as full:
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, env=environment())
+    assert result.returncode == 1
+    assert result.stderr == b"Error: Input or output failed: No space left on device.\n"
 
 
 def test_names_stay_text_in_csv_and_on_the_terminal(tmp_path):

@@ -1,6 +1,7 @@
 """The `oodguard` command. Further commands come from the `oodguard.commands` entry points."""
 
 import io
+import os
 import sys
 from importlib.metadata import entry_points, version
 from typing import Annotated, NoReturn
@@ -25,9 +26,14 @@ def main() -> None:
         # A console in a legacy code page must not turn a class name into a crash.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _build_app()()
+        _run()
     except OodguardError as error:
         _fail(str(error), 2 if isinstance(error, UsageError) else 1)
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        sys.exit(1)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else "Input or output failed: "
+        _fail(f"{place}{error.strerror or error}.", 1)
     except ModuleNotFoundError as error:
         if error.name not in TRAINING_PACKAGES:
             raise
@@ -36,6 +42,18 @@ def main() -> None:
             "In the checkout, run `make install EXTRAS=train` or `pip install '.[train]'`.",
             2,
         )
+
+
+def _run() -> None:
+    try:
+        _build_app()()
+    finally:
+        try:
+            print(end="", flush=True)
+        except OSError:
+            # Drop what cannot be written, or Python would try again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise
 
 
 def _build_app() -> typer.Typer:

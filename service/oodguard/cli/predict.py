@@ -5,13 +5,12 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 from oodguard.errors import OodguardError, UsageError
-from oodguard.folders import find_images
+from oodguard.folders import find_images, is_folder
 from oodguard.options import DEFAULT_TOP_K, Device
 from oodguard.text import printable, spreadsheet_safe
 
@@ -55,7 +54,7 @@ def predict(
 
 def _expand(given: str) -> Iterator[str]:
     """Yield the files that `given` stands for, each starting exactly as it was typed."""
-    if not Path(given).is_dir():
+    if not is_folder(given):
         yield given
         return
     images = find_images(given)
