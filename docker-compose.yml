@@ -9,6 +9,8 @@ services:
       # Left empty, a token is generated into the state volume.
       OODGUARD_ADMIN_TOKEN: ${OODGUARD_ADMIN_TOKEN:-}
       OODGUARD_API_KEY: ${OODGUARD_API_KEY:-}
+      # The port is published on loopback only; Prometheus calls the service by its name.
+      OODGUARD_ALLOWED_HOSTS: oodguard,${OODGUARD_ALLOWED_HOSTS:-}
       OODGUARD_REVIEW: ${OODGUARD_REVIEW:-false}
     ports:
       - "127.0.0.1:${OODGUARD_PORT:-8000}:8000"

@@ -2,14 +2,20 @@ groups:
   - name: oodguard
     rules:
       - alert: OodguardDown
-        expr: up{job="oodguard"} == 0
+        # A target is oodguard's if it has had its metrics, whatever discovery calls the job.
+        expr: |
+          up == 0 and on (job, instance) (
+            last_over_time(oodguard_state_up[1d])
+            or up{job="oodguard"}
+            or up{app_kubernetes_io_name="oodguard"}
+          )
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} does not answer."
 
       - alert: OodguardDrift
-        expr: max by (job, signal) (oodguard_drift_alarm) == 1
+        expr: max by (job, namespace, signal) (oodguard_drift_alarm) == 1
         for: 1m
         labels: {severity: warning}
         annotations:
@@ -17,10 +23,10 @@ groups:
 
       - alert: OodguardOodRateHigh
         expr: |
-          sum by (job) (rate(oodguard_predictions_total{verdict="rejected"}[30m]))
-            / sum by (job) (rate(oodguard_predictions_total[30m]))
-            > 2 * max by (job) (oodguard_target_reject_rate)
-          and sum by (job) (increase(oodguard_predictions_total{verdict="rejected"}[30m])) >= 30
+          sum by (job, namespace) (rate(oodguard_predictions_total{verdict="rejected"}[30m]))
+            / sum by (job, namespace) (rate(oodguard_predictions_total[30m]))
+            > 2 * max by (job, namespace) (oodguard_target_reject_rate)
+          and sum by (job, namespace) (increase(oodguard_predictions_total{verdict="rejected"}[30m])) >= 30
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -38,12 +44,12 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} cannot load the swapped-in model, and serves another."
+          summary: "{{ $labels.instance }} cannot load the swapped-in model, and is not ready."
 
       - alert: OodguardSheddingLoad
         expr: |
-          sum by (job) (rate(oodguard_errors_total{code="overloaded"}[5m]))
-            / sum by (job) (rate(oodguard_requests_total[5m])) > 0.01
+          sum by (job, namespace) (rate(oodguard_errors_total{code="overloaded"}[5m]))
+            / sum by (job, namespace) (rate(oodguard_requests_total[5m])) > 0.01
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -51,7 +57,7 @@ groups:
 
       - alert: OodguardServerErrors
         expr: |
-          sum by (job, code) (
+          sum by (job, namespace, code) (
             increase(oodguard_errors_total{code=~"internal_error|non_finite_score"}[10m])
           ) > 0
         labels: {severity: warning}
@@ -60,7 +66,7 @@ groups:
 
       - alert: OodguardSlow
         expr: |
-          histogram_quantile(0.99, sum by (job, le) (
+          histogram_quantile(0.99, sum by (job, namespace, le) (
             rate(oodguard_request_duration_seconds_bucket{route=~"/predict|.*/infer"}[5m])
           )) > 1
         for: 10m

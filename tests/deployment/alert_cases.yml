@@ -51,6 +51,16 @@ tests:
           - {labels: '{alertname="OodguardSwapNotFollowed"}', value: 1}
           - {labels: '{alertname="OodguardServerErrors"}', value: 1}
 
+  - name: pods found by Kubernetes discovery, in a job shared with other programs
+    interval: 1m
+    input_series:
+      - {series: 'up{job="pods",instance="died"}', values: 1 1 0x20}
+      - {series: 'oodguard_state_up{job="pods",instance="died"}', values: 1 1 stale}
+      - {series: 'up{job="pods",instance="never-up",app_kubernetes_io_name="oodguard"}', values: 0x20}
+      - {series: 'up{job="pods",instance="another-program"}', values: 0x20}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 15m, exp_samples: [{labels: '{alertname="OodguardDown"}', value: 2}]}
+
   - name: overload
     interval: 1m
     input_series:

@@ -91,12 +91,17 @@ sys.exit(os.wait()[1] != 0)
     assert subprocess.check_output([sys.executable, "-c", script, toy_bundle]) == b"7.0\n"
 
 
-def test_a_container_quota_limits_the_cores(tmp_path):
-    limit = tmp_path / "cpu.max"
-    limit.write_text("50000 100000\n")
-    assert usable_cores(limit) == 1
-    limit.write_text("max 100000\n")
-    assert usable_cores(limit) == usable_cores(tmp_path / "absent")
+@pytest.mark.parametrize(
+    ("file", "limited", "unlimited"),
+    [("cpu.max", "50000 100000", "max 100000"), ("cpu/cpu.cfs_quota_us", "50000", "-1")],
+)
+def test_a_container_quota_limits_the_cores(tmp_path, file, limited, unlimited):
+    (tmp_path / "cpu").mkdir()
+    (tmp_path / "cpu/cpu.cfs_period_us").write_text("100000\n")
+    (tmp_path / file).write_text(f"{limited}\n")
+    assert usable_cores(tmp_path) == 1
+    (tmp_path / file).write_text(f"{unlimited}\n")
+    assert usable_cores(tmp_path) == usable_cores(tmp_path / "absent")
 
 
 def test_serving_imports_no_torch_and_turns_telemetry_off():

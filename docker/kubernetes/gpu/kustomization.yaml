@@ -4,7 +4,8 @@ kind: Kustomization
 resources:
   - ../base
 images:
-  - name: oodguard
+  # A pattern, so that it still matches once the base names a registry.
+  - name: (.*/)?oodguard
     newTag: 0.1.0-cuda
 patches:
   - patch: |
@@ -13,6 +14,9 @@ patches:
       metadata:
         name: oodguard
       spec:
+        # Stop a pod before starting its successor, since there may be no spare GPU.
+        strategy:
+          rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
         template:
           spec:
             tolerations:
@@ -21,6 +25,8 @@ patches:
               - name: oodguard
                 env:
                   - {name: OODGUARD_DEVICE, value: cuda}
+                  # GKE mounts the driver's libraries here.
+                  - {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}
                 resources:
                   # Decoding stays on the CPU.
                   requests: {cpu: "4", memory: 3Gi}

@@ -7,17 +7,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-CGROUP_CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
+CGROUPS = Path("/sys/fs/cgroup")
+# The files that hold a CPU quota and its period, in cgroup v2 and v1.
+QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 
 
-def usable_cores(cgroup_limit: Path = CGROUP_CPU_LIMIT) -> int:
+def usable_cores(cgroups: Path = CGROUPS) -> int:
     """Count cores within the affinity mask and a container's quota, which libraries ignore."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    try:
-        quota, period = map(int, cgroup_limit.read_text().split())
-    except (OSError, ValueError):  # no cgroup, or a quota of "max"
-        return cores or 1
-    return min(cores or 1, math.ceil(quota / period))
+    for names in QUOTA_FILES:
+        with suppress(OSError, ValueError):  # not this version, or a quota of "max"
+            quota, period = map(int, " ".join((cgroups / n).read_text() for n in names).split())
+            if quota > 0:
+                return min(cores or 1, math.ceil(quota / period))
+    return cores or 1
 
 
 class Cores:
