@@ -2,8 +2,8 @@
 
     python -m benchmarks.faults --photos DIR [--only NAME ...]
 
-The overload run sends DIR's photos to the shipped model. The others use the tests' tiny bundle,
-since they try the server and not the network.
+The overload run sends DIR's photos to the shipped model, which huge-images serves too. The others
+use the tests' tiny bundle, since they try the server and not the network.
 """
 
 import argparse
@@ -16,12 +16,14 @@ from pathlib import Path
 from oodguard.folders import find_images
 from tests.faults.fuzz import run_schemathesis, send_mutated_images
 from tests.faults.kills import kill_while_recalibrating
+from tests.faults.large import send_misshapen_bodies, send_uploads_then_huge_images
 from tests.faults.overload import overload
 from tests.faults.soak import soak
 from tests.support.processes import Server
 from tests.support.toy import FINITE_GRAPH, write_toy_bundle
 
 KILLS, REQUESTS, MUTATIONS, EXAMPLES, OVERLOAD_SECONDS = 200, 100_000, 10_000, 50, 15
+LARGE_BODY_BYTES = 250_000_000
 
 
 def toy(folder: Path) -> Path:
@@ -68,6 +70,16 @@ def mutations(folder: Path, _: Path) -> str:
         return counted(send_mutated_images(server, MUTATIONS))
 
 
+def misshapen(folder: Path, _: Path) -> str:
+    with serving(toy(folder), folder, "--review") as server:
+        return str(send_misshapen_bodies(server, LARGE_BODY_BYTES))
+
+
+def huge_images(folder: Path, _: Path) -> str:
+    with serving("clothing", folder) as server:
+        return str(send_uploads_then_huge_images(server, rounds=3))
+
+
 def schemathesis(folder: Path, _: Path) -> str:
     with serving(toy(folder), folder, "--review") as server:
         result = run_schemathesis(server, folder, EXAMPLES, "examples,coverage,fuzzing")
@@ -79,6 +91,8 @@ RUNS: dict[str, Callable[[Path, Path], str]] = {
     "overload": five_times,
     "memory": memory,
     "mutations": mutations,
+    "misshapen": misshapen,
+    "huge-images": huge_images,
     "schemathesis": schemathesis,
 }
 

@@ -45,6 +45,11 @@ class UnauthorizedError(UsageError):
     code = "unauthorized"
 
 
+class ForbiddenHostError(UsageError):
+    status = 403
+    code = "forbidden_host"
+
+
 class NotFoundError(UsageError):
     status = 404
     code = "not_found"
@@ -80,6 +85,12 @@ class BundleError(UsageError):
 
     status = 422
     code = "bad_bundle"
+
+
+class NotReadyError(UsageError):
+    """The Open Inference Protocol says "not ready" with a 4xx."""
+
+    code = "not_ready"
 
 
 class ServerError(OodguardError):

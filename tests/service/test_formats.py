@@ -3,12 +3,15 @@
 import math
 import shutil
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+import sqlalchemy as sql
 
 from oodguard import Guard
 from oodguard.errors import StateError
+from oodguard.server.state import tables
 from oodguard.server.state.database import Database
 from tests.support.pictures import flat
 from tests.support.processes import ROOT
@@ -22,10 +25,42 @@ def test_a_format_1_bundle_gives_the_same_verdicts():
     assert (verdict.threshold, verdict.rejected) == (math.nextafter(190, math.inf), True)
 
 
-def test_a_format_1_state_keeps_its_swap_history_and_images(start_server, tmp_path):
-    state = shutil.copytree(FORMAT_1, tmp_path / "state")
-    models = state / "models"
-    server = start_server("--review", f"--models={models}", bundle=models / "first", state=state)
+@pytest.fixture(params=["sqlite", "postgresql"])
+def format_1_state(request, tmp_path):
+    """The fixture as the default state folder, or its tables and rows in PostgreSQL."""
+    folder = shutil.copytree(FORMAT_1, tmp_path / "oodguard")
+    if request.param == "sqlite":
+        return folder
+    url, stored = request.getfixturevalue("postgres").new_database(), sql.MetaData()
+    source = sql.create_engine(f"sqlite:///{folder}/state.sqlite3", poolclass=sql.NullPool)
+    target = sql.create_engine(url.replace(":", "+psycopg:", 1), poolclass=sql.NullPool)
+    stored.reflect(source)
+    with source.connect() as old, target.begin() as new:
+        for table in stored.sorted_tables:
+            for column in table.columns:
+                column.type = column.type.as_generic()
+            table.create(new)
+            new.execute(table.insert(), old.execute(table.select()).mappings().all())
+    return url
+
+
+def test_replicas_that_start_together_migrate_a_format_1_state(format_1_state):
+    def count_rows(_):
+        database = Database(format_1_state)
+        return {name: len(database.rows(t.select())) for name, t in tables.schema.tables.items()}
+
+    with ThreadPoolExecutor(4) as pool:
+        for counts in pool.map(count_rows, range(4)):
+            assert (counts["oodguard_revisions"], counts["oodguard_version"]) == (6, 2)
+
+
+def test_a_format_1_state_keeps_its_swap_history_and_images(start_server, format_1_state, tmp_path):
+    server = start_server(
+        *("--review", f"--models={FORMAT_1 / 'models'}"),
+        bundle=FORMAT_1 / "models/first",
+        state=format_1_state if isinstance(format_1_state, str) else None,
+        XDG_STATE_HOME=str(tmp_path),
+    )
     verdict = server.predict(flat(9)).json()
     assert (verdict["model"], verdict["revision"], verdict["threshold"]) == ("second", 2, 123.5)
     assert server.http.get("/traffic").json()["classes"][0]["calibration"] == 100 / 199

@@ -87,15 +87,19 @@ def repeating(act, threads):
 class Server:
     """`oodguard serve` on a free loopback port."""
 
-    def __init__(self, bundle, state, log_path, *arguments, prefix=(), **variables):
+    def __init__(self, bundle, state, log_path, *arguments, prefix=(), cwd=None, **variables):
+        """With `state` None it is the default one, below XDG_STATE_HOME."""
+        arguments = (f"--state={state}", *arguments) if state else arguments
+        state = state or Path(variables["XDG_STATE_HOME"], "oodguard")
         self.state, self.log_path = state, log_path
         if "://" in str(state):
             variables.setdefault("OODGUARD_ADMIN_TOKEN", "shared-token")
-        command = [*prefix, *COMMAND, "serve", str(bundle), "--port=0", f"--state={state}"]
+        command = [*prefix, *COMMAND, "serve", str(bundle), "--port=0"]
         with log_path.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, *arguments],
                 stderr=log,
+                cwd=cwd,
                 env=environment(**variables),
             )
         self.ready = wait_until(self._ready_line)

@@ -1,6 +1,5 @@
 """The HTTP client behind `oodguard recalibrate` and `oodguard swap`."""
 
-import ipaddress
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +12,7 @@ from oodguard.folders import find_images
 from oodguard.images import InputSpec, decode, png_of
 from oodguard.options import DEFAULT_HOST
 from oodguard.runtime.machine import usable_cores
-from oodguard.server.settings import Settings
+from oodguard.server.settings import Settings, is_loopback
 from oodguard.server.state.token import stored_token
 from oodguard.text import printable
 
@@ -29,7 +28,7 @@ class AdminClient:
             raise UsageError(f"{url} is not a valid URL: {error}.") from error
         if self._url.scheme not in ("http", "https"):
             raise UsageError(f"The URL must start with http:// or https://, not {url}.")
-        local = _is_loopback(self._url.host)
+        local = is_loopback(self._url.host)
         if settings.admin_token:
             token = settings.admin_token.get_secret_value()
         elif local:
@@ -74,13 +73,6 @@ class AdminClient:
             kind = UsageError if response.is_client_error else OodguardError
             raise kind(answer.get("error", f"{self._url} answered {response.status_code}."))
         return answer
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _shrunk_uploads(folder: Path, spec: InputSpec) -> list[tuple[str, bytes]]:

@@ -22,6 +22,13 @@ def serve(
     port: Annotated[
         int | None, typer.Option(help="0 picks a free one.", show_default=str(DEFAULT_PORT))
     ] = None,
+    allowed_hosts: Annotated[
+        str | None,
+        typer.Option(
+            help="Host names to answer to besides loopback ones, with commas between; * for any.",
+            show_default="none on a loopback address, else any",
+        ),
+    ] = None,
     device: Annotated[
         Device | None, typer.Option(help="auto uses CUDA where it works.", show_default="auto")
     ] = None,

@@ -10,6 +10,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from oodguard.errors import OodguardError
+from oodguard.server.protocol.hosts import AllowedHosts
 from oodguard.server.protocol.middleware import ObserveRequests, error_response
 from oodguard.server.routes import (
     inference_protocol,
@@ -23,7 +24,7 @@ from oodguard.server.routes import (
 from oodguard.server.service import Service
 
 
-def create_app(service: Service) -> ASGIApp:
+def create_app(service: Service, hosts: AllowedHosts) -> ASGIApp:
     # The offline variant serves Swagger UI itself; FastAPI's own /docs loads it from a CDN.
     app: FastAPI = FastAPIOffline(
         title="oodguard",
@@ -34,11 +35,11 @@ def create_app(service: Service) -> ASGIApp:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.service = service
-    app.add_middleware(ObserveRequests, metrics=service.metrics)
+    app.add_middleware(ObserveRequests, metrics=service.metrics, hosts=hosts)
     for kind in (OodguardError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, error_response)
     for routes in (predict, inference_protocol, threshold, traffic, models, review, status):
         app.include_router(routes.router)
     app.include_router(threshold.admin_router)
     app.mount("/static", StaticFiles(directory=status.STATIC))
-    return predict.Shortcut(app, service.metrics)
+    return predict.Shortcut(app, service.metrics, hosts)

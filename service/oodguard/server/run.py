@@ -6,15 +6,19 @@ import signal
 import socket
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
 import uvicorn
+from PIL import Image
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from oodguard.errors import UsageError
 from oodguard.server.app import create_app
 from oodguard.server.monitoring.logs import configure_logs, log
+from oodguard.server.protocol.hosts import AllowedHosts
 from oodguard.server.service import Service
 from oodguard.server.serving.periodic import running
 from oodguard.server.settings import Settings
@@ -23,17 +27,26 @@ from oodguard.server.state.token import TOKEN_FILE
 DRAIN_SECONDS = 25
 TICKS_A_SECOND = 10
 OPEN_FILES = 65_536
+BACKLOG = 2048
+MAX_HEAD_BYTES = 65_536
+# malloc returns blocks of over 32 MB to the system, and keeps smaller ones for each thread.
+PILLOW_BLOCK_BYTES = 64 << 20
 
 
 def run(settings: Settings) -> None:
     configure_logs(settings.log_level)
+    # Bound first, so that a start on a taken port changes nothing; it listens once it is warm.
+    with _explained(settings):
+        listener = _bind(settings.host, settings.port)
+    Image.core.set_block_size(PILLOW_BLOCK_BYTES)  # type: ignore[attr-defined]
     service = Service(settings)
-    server = _Server(service)
+    server = _Server(service, AllowedHosts(settings, listener.getsockname()[0]))
     # uvicorn passes the signal on once it has drained; with its own handler there, we exit with 0.
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, server.handle_exit)
     _allow_many_connections()
-    listener = _listen(settings.host, settings.port)
+    with _explained(settings):
+        listener.listen(BACKLOG)
     _announce(service, listener)
     gc.freeze()  # keep the start-up objects out of every later collection
     with running(service.tasks):
@@ -41,10 +54,31 @@ def run(settings: Settings) -> None:
     log("stopped")
 
 
+class _Protocol(HttpToolsProtocol):
+    """uvicorn sets no limit on a request's URL, headers or trailers, and holds them in memory."""
+
+    _unparsed = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._unparsed += len(data)
+        super().data_received(data)
+        if self._unparsed > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response("The request's URL and headers are too long.")
+
+    def on_body(self, body: bytes) -> None:
+        self._unparsed = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._unparsed = 0
+        super().on_message_complete()
+
+
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, hosts: AllowedHosts) -> None:
         config = uvicorn.Config(
-            create_app(service),
+            create_app(service, hosts),
+            http=_Protocol,
             log_config=None,
             access_log=False,
             server_header=False,
@@ -93,13 +127,24 @@ def _allow_many_connections() -> None:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+def _bind(host: str, port: int) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    if sys.platform != "win32":  # There it would let two servers share a port.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+    if listener.family == socket.AF_INET6:
+        listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, True)
+    listener.bind((host, port))
+    return listener
+
+
+@contextmanager
+def _explained(settings: Settings) -> Iterator[None]:
     try:
-        return socket.create_server((host, port), family=family, backlog=2048)
+        yield
     except OSError as error:
         raise UsageError(
-            f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port."
+            f"Cannot listen on {settings.host}:{settings.port}: {error.strerror}. "
+            "Choose another --host or --port."
         ) from error
 
 
@@ -107,7 +152,8 @@ def _announce(service: Service, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     if not service.deployment.ready:
-        log("waiting for the state store", logging.WARNING, url=url)
+        awaited = "the swapped-in model" if service.deployment.problem else "the state store"
+        log(f"waiting for {awaited}", logging.WARNING, url=url)
         return
     settings, served = service.settings, service.served
     log(

@@ -6,11 +6,13 @@ from functools import partial
 
 from starlette.requests import Request
 
-from oodguard.errors import ImageError, OodguardError, ScoreError, StateError
-from oodguard.guard import Verdict
+from oodguard.bundle import Bundle
+from oodguard.errors import ImageError, OodguardError, ScoreError
+from oodguard.guard import Guard, Verdict
 from oodguard.server.monitoring.metrics import Metrics
 from oodguard.server.protocol.access import Access
 from oodguard.server.protocol.budget import Budget
+from oodguard.server.protocol.middleware import without_frames
 from oodguard.server.protocol.uploads import MAX_REQUEST_BYTES, Body, NamedFile, read_body
 from oodguard.server.serving.deployment import Deployment, Served
 from oodguard.server.serving.periodic import PeriodicTask
@@ -27,9 +29,11 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.metrics = Metrics()
+        # First, so that a bad bundle or device leaves the state untouched.
+        guard = Guard(Bundle.open(settings.bundle), settings.device, self.metrics)
         self.database = Database(settings.state_place)
         self.access = Access(settings)
-        self.deployment = deployment = Deployment(settings, self.database, self.metrics)
+        self.deployment = deployment = Deployment(guard, settings, self.database, self.metrics)
         self.kept = ReviewStore(self.database, settings.review_size)
         self._collector = Collector(self.kept, settings) if settings.review else None
         self.queue = Budget(settings.max_queue, "The queue of images is full; retry shortly.")
@@ -52,14 +56,8 @@ class Service:
 
     @property
     def served(self) -> Served:
-        self.check_ready()
+        self.deployment.check_ready()
         return self.deployment.current
-
-    def check_ready(self) -> None:
-        if not self.deployment.ready:
-            raise StateError(
-                "This replica has not yet read γ from its state store; its log has the cause."
-            )
 
     def admit(self, request: Request) -> None:
         """Refuse a request for predictions before paying for its upload."""
@@ -86,7 +84,7 @@ class Service:
         outcomes: list[Verdict | OodguardError] = []
         for file, result in zip(files, results, strict=True):
             if isinstance(result, ImageError | ScoreError):
-                outcomes.append(result)
+                outcomes.append(without_frames(result))
             elif isinstance(result, BaseException):
                 raise result
             else:
@@ -99,7 +97,8 @@ class Service:
         return outcomes
 
     def _read_threshold(self) -> None:
-        self.deployment.current.threshold.refresh()
+        if self.deployment.ready:
+            self.deployment.current.threshold.refresh()
 
     def _watch_drift(self) -> None:
         served = self.deployment.current
@@ -125,7 +124,7 @@ class Service:
         gauge(
             "state_up",
             "1 if the state store answered its last poll.",
-            lambda: live.ready and self._reading.working,
+            lambda: self._reading.working and (live.ready or live.problem is not None),
         )
         gauge("model_in_sync", "0 if a swap could not be followed.", lambda: not live.problem)
         for signal in SIGNALS:

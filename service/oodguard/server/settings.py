@@ -1,5 +1,6 @@
 """The server's options, from the command line or OODGUARD_* variables."""
 
+import ipaddress
 import os
 import re
 from pathlib import Path
@@ -25,12 +26,20 @@ def _default_state() -> str:
     return str(Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "oodguard"))
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="OODGUARD_", env_ignore_empty=True)
 
     bundle: str = DEFAULT_BUNDLE
     host: str = Field(DEFAULT_HOST, min_length=1)
     port: int = Field(DEFAULT_PORT, ge=0, le=65535)
+    allowed_hosts: str = ""
     device: Device = "auto"
     state: str = Field(default_factory=_default_state, repr=False)
     admin_token: SecretStr | None = None
@@ -57,6 +66,11 @@ class Settings(BaseSettings):
         if not (text and text.isascii() and text.isprintable()):
             raise ValueError("must be printable ASCII, and not blank")
         return SecretStr(text)
+
+    @property
+    def state_is_default(self) -> bool:
+        """Nobody chose to share the default state, so services on it are kept apart."""
+        return "state" not in self.model_fields_set
 
     @property
     def state_place(self) -> Path | str:

@@ -10,6 +10,7 @@ from tests.support.pictures import encode, flat, scene
 
 IMAGES = [encode(scene(0, tint=(40, 200, 40)), "JPEG"), flat(190), flat(191)]
 OUTPUTS = ["label", "confidence", "ood_score", "rejected", "p_value"]
+PIXEL = {"datatype": "UINT8", "shape": [1, 1, 1, 3]}
 INFER = "/v2/models/toy/infer"
 
 
@@ -49,6 +50,20 @@ def test_infer_gives_the_numbers_of_predict(server, client, binary, shape, binar
     assert result.get_response()["id"] == "r1"
 
 
+@pytest.mark.parametrize("encoding", ["binary", "flat", "nested"])
+def test_pixels_get_the_verdicts_of_their_files(server, client, encoding):
+    pixels = np.stack([scene(seed, (224, 160), (40, 200, 90 * seed)) for seed in range(3)])
+    if encoding == "nested":
+        given = {"name": "image", "data": pixels.tolist(), "datatype": "UINT8"}
+        body = json.dumps({"inputs": [{**given, "shape": pixels.shape}]}, indent=1)
+        scores = server.http.post(INFER, content=body).json()["outputs"][2]["data"]
+    else:
+        given = triton.InferInput("image", list(pixels.shape), "UINT8")
+        given.set_data_from_numpy(pixels, encoding == "binary")
+        scores = client.infer("toy", [given]).as_numpy("ood_score").tolist()
+    assert scores == [server.predict(encode(each)).json()["ood_score"] for each in pixels]
+
+
 def test_a_bad_image_is_named_by_its_place(client):
     with pytest.raises(InferenceServerException, match=r"415.*image\[1\]: .*not an image"):
         client.infer("toy", [tensor([flat(9), b"junk"])])
@@ -61,6 +76,12 @@ def test_a_bad_image_is_named_by_its_place(client):
         ({"datatype": "FP32"}, b"", 422, "'BYTES'"),
         ({"shape": [2], "data": ["AAAA"]}, b"", 422, "that many images"),
         ({"shape": [0], "data": []}, b"", 422, "at least one"),
+        ({"shape": [1], "data": [7]}, b"", 422, "pixels as UINT8"),
+        ({**PIXEL, "shape": [1, 3, 1, 1], "data": [1, 2, 3]}, b"", 422, "[N, H, W, 3]"),
+        ({**PIXEL, "data": [1, 2]}, b"", 422, "exactly 3 values"),
+        ({**PIXEL, "parameters": {"binary_data_size": 2}}, b"ab", 422, "exactly 3 values"),
+        *(({**PIXEL, "data": [1, 2, v]}, b"", 422, "0 to 255") for v in (256, -1, 0.5, True, [])),
+        ({**PIXEL, "shape": [65, 1, 1, 3]}, b"", 413, "limit of 64"),
         ({"shape": [65]}, b"", 413, "limit of 64"),
         ({"parameters": {"binary_data_size": 9}}, b"abc", 400, "3 bytes follow"),
         ({"parameters": {"binary_data_size": 6}}, b"\xff\0\0\0ab", 400, "4-byte length"),

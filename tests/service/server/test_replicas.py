@@ -1,14 +1,16 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psycopg
 import pytest
 
-from oodguard.errors import UsageError
+from oodguard.errors import StateError, UsageError
 from oodguard.server.settings import load_settings
+from oodguard.server.state import tables
 from oodguard.server.state.database import Database
 from tests.support.pictures import flat
 from tests.support.postgres import PASSWORD
-from tests.support.processes import oodguard, wait_until
+from tests.support.processes import free_port, oodguard, wait_until
 
 
 def threshold_of(server):
@@ -70,6 +72,41 @@ def test_an_outage_stops_changes_and_newcomers_but_not_predictions(start_server,
     assert PASSWORD not in veteran.log_path.read_text() + newcomer.log_path.read_text()
 
 
+def test_a_role_that_may_not_create_tables_uses_those_that_exist(start_server, postgres):
+    owner = postgres.new_database()
+    limited = owner.replace("//guard:", "//limited:")
+    with psycopg.connect(owner, autocommit=True) as connection:
+        connection.execute(f"CREATE ROLE limited LOGIN PASSWORD '{PASSWORD}'")
+        connection.execute("REVOKE CREATE ON SCHEMA public FROM PUBLIC")
+        with pytest.raises(StateError, match="start once with the right"):
+            Database(limited).rows(tables.swaps.select())
+        Database(owner).rows(tables.swaps.select())
+        rights = "SELECT, INSERT, UPDATE, DELETE"
+        connection.execute(f"GRANT {rights} ON ALL TABLES IN SCHEMA public TO limited")
+    server = start_server(state=limited)
+    assert server.admin("recalibrate", json={"threshold": 1}).json()["revision"] == 2
+
+
+def test_a_failover_leaves_no_read_only_connection_behind(postgres):
+    url = postgres.new_database()
+    database = Database(url.replace("@", f"@127.0.0.1:{free_port()},"))  # The first host is down.
+    row = tables.versions.insert().values(version=0)
+    with database.transaction() as connection:  # This pooled connection's server is demoted.
+        connection.exec_driver_sql("SET default_transaction_read_only = on")
+    with pytest.raises(StateError, match="read-only"):
+        database.insert(row)
+    assert database.insert(row)
+
+    with psycopg.connect(url, autocommit=True) as connection:
+        setting = f"ALTER DATABASE {connection.info.dbname} SET default_transaction_read_only"
+        connection.execute(f"{setting} = on")
+        newcomer = Database(url)
+        with pytest.raises(StateError, match="read-only"):
+            newcomer.rows(tables.swaps.select())
+        connection.execute(f"{setting} = off")
+    assert newcomer.insert(row.values(version=-1))
+
+
 def test_postgresql_needs_a_configured_token(toy_bundle, postgres):
     result = oodguard("serve", toy_bundle, "--port=0", "--state", postgres.new_database())
     assert (result.returncode, "OODGUARD_ADMIN_TOKEN" in result.stderr) == (2, True)
@@ -81,6 +118,7 @@ def test_postgresql_needs_a_configured_token(toy_bundle, postgres):
     [
         "postgresql://user:pass@hunter2@127.0.0.1/db",
         "postgresql://user:hunter2/db",
+        "postgresql://user:hunter2,127.0.0.1/db",
         "postgresql:/user:hunter2@127.0.0.1/db",
         "mysql://user:hunter2@127.0.0.1/db",
         "host=127.0.0.1 password=hunter2",

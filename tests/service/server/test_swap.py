@@ -1,10 +1,11 @@
 import shutil
+from functools import partial
 
 import pytest
 
 from tests.support.pictures import flat
-from tests.support.processes import oodguard, repeating, wait_until
-from tests.support.toy import GRAPH, SCORES, write_toy_bundle
+from tests.support.processes import ROOT, oodguard, repeating, wait_until
+from tests.support.toy import FINITE_GRAPH, GRAPH, SCORES, write_toy_bundle
 
 NOT_A_NUMBER = "zero = Sub(mean, mean)\n one = Div(zero, zero)"
 
@@ -45,27 +46,82 @@ def test_a_swap_reaches_every_replica_and_drops_no_request(start_server, state, 
     assert second.admin("recalibrate", json={"threshold": 5}).json()["previous_threshold"] == 170
 
 
-def test_a_swap_outlives_restarts_until_another_bundle_is_started(start_server, models, tmp_path):
-    def restart(**options):
-        return start_server(f"--models={models}", **options)
-
-    server = restart()
-    result = oodguard("swap", "next", "--url", server.url, "--state", server.state)
+def test_only_a_swap_ends_a_swap(start_server, toy_bundle, models, tmp_path):
+    home = {"XDG_STATE_HOME": str(tmp_path / "home")}
+    start = partial(start_server, state=None, cwd=tmp_path, **home)
+    server = start()
+    result = oodguard("swap", "next", OODGUARD_PORT=str(server.port), **home)
     assert "next replaces toy" in result.stdout, result.stderr
-    server.kill()
-    assert serving(restart())[0] == "next"
-    assert serving(restart(bundle=write_toy_bundle(tmp_path / "other")))[0] == "other"
-    assert serving(restart())[0] == "toy"
+
+    other, stored = write_toy_bundle(tmp_path / "other"), server.state / "state.sqlite3"
+    before = stored.read_bytes()
+    failed = oodguard("serve", other, f"--port={server.port}", **home)
+    assert ("already in use" in failed.stderr, stored.read_bytes() == before) == (True, True)
+
+    assert serving(start(bundle=other))[0] == "other"
+    assert serving(start(cwd=toy_bundle))[0] == "next"  # from where there is no ./models
+    assert server.admin("recalibrate", json={"threshold": 5}).json()["previous_threshold"] < 91
+    assert serving(server) == ("next", "x", 5)
 
 
-def test_a_replica_that_lacks_the_bundle_says_so_and_catches_up(start_server, models, tmp_path):
+def test_services_on_the_default_state_share_no_gamma(start_server, models, tmp_path):
+    start = partial(start_server, state=None, cwd=tmp_path, XDG_STATE_HOME=str(tmp_path))
+    first = start()
+    swap(first, "next").raise_for_status()
+    first.admin("recalibrate", json={"threshold": 5}).raise_for_status()
+    second = start(bundle=models / "next")
+    assert serving(second) == ("next", "x", 5)
+    second.admin("recalibrate", json={"threshold": 6}).raise_for_status()
+    assert first.admin("recalibrate", json={"threshold": 7}).json()["previous_threshold"] == 5
+    assert second.admin("recalibrate", json={"threshold": 8}).json()["previous_threshold"] == 6
+
+
+def test_an_upgrade_keeps_the_swap_and_a_recalibrated_shipped_model(
+    start_server, state, models, tmp_path
+):
+    package = shutil.copytree(ROOT / "service/oodguard", tmp_path / "site/oodguard")
+
+    def upgrade(shift):
+        write_toy_bundle(package / "models/shipped", scores=SCORES + shift, overwrite=True)
+        site = {"PYTHONPATH": str(package.parent)}
+        return start_server(f"--models={models}", bundle="shipped", state=state, **site)
+
+    upgrade(0).admin("recalibrate", json={"threshold": 33}).raise_for_status()
+    server = upgrade(1)
+    assert serving(server) == ("shipped", "red", 33)
+    swap(server, "next").raise_for_status()
+    server = upgrade(2)
+    assert serving(server)[0] == "next"
+    swap(server, None).raise_for_status()
+    assert server.admin("recalibrate", json={"threshold": 1, "dry_run": True}).is_success
+    assert serving(server) == ("shipped", "red", 192)
+    assert serving(upgrade(3)) == ("shipped", "red", 193)
+
+
+def test_undo_works_after_the_starting_folder_is_overwritten(start_server, models):
+    server = start_server(f"--models={models}", bundle=write_toy_bundle(models / "first"))
+    swap(server, "next").raise_for_status()
+    write_toy_bundle(models / "first", graph=FINITE_GRAPH, scores=SCORES + 9, overwrite=True)
+    swap(server, None).raise_for_status()
+    assert serving(server) == ("first", "red", 190)
+
+
+def test_a_replica_that_lacks_the_bundle_is_not_ready_and_catches_up(
+    start_server, models, tmp_path
+):
+    running = start_server(f"--models={tmp_path / 'late'}")
     swap(start_server(f"--models={models}"), "next").raise_for_status()
-    behind = start_server(f"--models={tmp_path / 'late'}")
-    assert (serving(behind)[0], behind.metric("oodguard_model_in_sync")) == ("toy", 0)
-    assert behind.admin("recalibrate", json={"threshold": 5}).status_code == 409
+    newcomer = start_server(f"--models={tmp_path / 'late'}")
+    for behind in (running, newcomer):
+        assert behind.admin("recalibrate", json={"threshold": 5}).status_code == 409
+        assert behind.metric("oodguard_model_in_sync") == 0
+        probes = ["/readyz", "/v2/health/ready", "/v2/models/oodguard/ready"]
+        assert [behind.http.get(path).status_code for path in probes] == [503, 400, 400]
+    assert "no bundle named 'next'" in newcomer.predict(flat(9)).json()["error"]
     shutil.copytree(models, tmp_path / "late")
-    wait_until(lambda: serving(behind)[0] == "next")
-    assert behind.metric("oodguard_model_in_sync") == 1
+    for behind in (running, newcomer):
+        wait_until(lambda behind=behind: behind.http.get("/readyz").is_success)
+        assert (serving(behind)[0], behind.metric("oodguard_model_in_sync")) == ("next", 1)
 
 
 def test_broken_and_outside_bundles_leave_the_old_model_serving(start_server, models, tmp_path):

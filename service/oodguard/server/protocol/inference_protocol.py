@@ -10,8 +10,10 @@ from pydantic import BaseModel, Field
 
 from oodguard.errors import InvalidValueError, TooLargeError, UsageError
 from oodguard.guard import Verdict
+from oodguard.images import Pixels
+from oodguard.server.protocol.json_bodies import from_base64, parse_object
+from oodguard.server.protocol.pixel_tensors import cut_out_numbers, read_pixels
 from oodguard.server.protocol.schemas import validated
-from oodguard.server.protocol.uploads import Body, from_base64
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 LENGTH_BYTES = 4
@@ -38,19 +40,22 @@ class Parameters(BaseModel):
 
 class Input(BaseModel):
     name: Literal["image"]
-    datatype: Literal["BYTES"]
-    shape: list[Count] = Field(max_length=2, examples=[[1]])
-    data: list[str | list[str]] | None = Field(None, description="Each image file, in base64.")
+    datatype: Literal["BYTES", "UINT8"]
+    shape: list[Count] = Field(max_length=8, examples=[[1]])
+    # Of any type here, since pydantic would report on each wrong element.
+    data: list[Any] | None = Field(
+        None, description="BYTES: each image file, in base64. UINT8: RGB pixels, [N, H, W, 3]."
+    )
     parameters: Parameters | None = None
 
 
 class Output(BaseModel):
-    name: str
+    name: str = Field(max_length=100)
     parameters: Parameters | None = None
 
 
 class InferRequest(BaseModel):
-    id: str | None = None
+    id: str | None = Field(None, max_length=65_536)
     inputs: list[Input] = Field(min_length=1, max_length=1)
     outputs: list[Output] | None = Field(None, max_length=len(OUTPUTS))
     parameters: Parameters | None = None
@@ -58,7 +63,7 @@ class InferRequest(BaseModel):
 
 def read_request(
     raw: bytes, header_length: str | None, max_images: int
-) -> tuple[InferRequest, list[bytes]]:
+) -> tuple[InferRequest, Sequence[bytes | Pixels]]:
     """Split a body into its JSON and its images."""
     try:
         split = len(raw) if header_length is None else int(header_length)
@@ -66,27 +71,43 @@ def read_request(
         split = -1
     if not 0 <= split <= len(raw):
         raise UsageError(f"{HEADER_LENGTH} must be a number of bytes within the body.")
-    asked = validated(InferRequest, Body(raw[:split]).json(), strict=True)
+    document, numbers = cut_out_numbers(raw[:split])
+    asked = validated(InferRequest, parse_object(document), strict=True)
     for output in asked.outputs or []:
         if output.name not in OUTPUTS:
             raise InvalidValueError(f"The outputs are {', '.join(OUTPUTS)}; not {output.name!r}.")
     [tensor], binary = asked.inputs, memoryview(raw)[split:]
-    count, size = math.prod(tensor.shape), (tensor.parameters or Parameters()).binary_data_size
-    if count > max_images:
-        raise TooLargeError(f"The request has more than the limit of {max_images} images.")
+    size = (tensor.parameters or Parameters()).binary_data_size
     if (size or 0) != len(binary):
         raise UsageError(f"binary_data_size is {size}, and {len(binary)} bytes follow the JSON.")
-    if size is not None:
+    is_pixels = tensor.datatype == "UINT8"
+    if not is_pixels and (numbers or len(tensor.shape) > 2):
+        raise InvalidValueError(
+            "A BYTES input is image files, shaped [N] or [N, 1]. Send pixels as UINT8."
+        )
+    if math.prod(tensor.shape[:-3] if is_pixels else tensor.shape) > max_images:
+        raise TooLargeError(f"The request has more than the limit of {max_images} images.")
+    if is_pixels:
+        in_json = size is None and tensor.data == []
+        return asked, read_pixels(tensor.shape, numbers if in_json else None, binary)
+    return asked, _read_files(tensor, None if size is None else binary)
+
+
+def _read_files(tensor: Input, binary: memoryview | None) -> list[bytes]:
+    count = math.prod(tensor.shape)
+    if binary is not None:
         images = _elements(binary, count)
     else:
-        rows = ([row] if isinstance(row, str) else row for row in tensor.data or [])
+        rows = (row if isinstance(row, list) else [row] for row in tensor.data or [])
         texts = [text for row in rows for text in row]
+        if not all(isinstance(text, str) for text in texts):
+            raise InvalidValueError("The data of a BYTES input must be image files in base64.")
         images = list(map(from_base64, texts)) if len(texts) == count else []
     if not images:
         raise InvalidValueError(
             f"The input's shape is {tensor.shape}: it needs that many images, and at least one."
         )
-    return asked, images
+    return images
 
 
 def write_response(

@@ -1,10 +1,11 @@
-"""Around every request: its id, its log line, its metrics, and errors turned into JSON."""
+"""Around every request: its host, id, log line and metrics, and errors turned into JSON."""
 
 import logging
 import re
 import secrets
 import time
 from http import HTTPStatus
+from typing import TypeVar
 
 from fastapi.exceptions import RequestValidationError
 from starlette.datastructures import Headers
@@ -16,13 +17,22 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from oodguard.errors import InvalidValueError, OodguardError, describe_invalid
 from oodguard.server.monitoring.logs import log, logger
 from oodguard.server.monitoring.metrics import Metrics
+from oodguard.server.protocol.hosts import AllowedHosts
 from oodguard.text import printable
+
+Error = TypeVar("Error", bound=BaseException)
 
 REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 QUIET_ROUTES = frozenset(
     {"/healthz", "/readyz", "/metrics", "/v2/health/live", "/v2/health/ready", "/traffic"}
 )
+
+
+def without_frames(error: Error) -> Error:
+    """A traceback's frames hold the upload, in cycles that only a garbage collection would free."""
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
 
 
 async def error_response(request: Request, error: Exception) -> Response:
@@ -41,20 +51,22 @@ async def error_response(request: Request, error: Exception) -> Response:
         status, code, message = error.status, error.code, str(error)
         headers = HEADERS_BY_STATUS.get(status)
     request.state.error_code = code
+    without_frames(error)
     return JSONResponse({"error": printable(message), "code": code}, status, headers)
 
 
 class ObserveRequests:
     """Plain ASGI, since Starlette's BaseHTTPMiddleware costs a task and a stream a request."""
 
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
+    def __init__(self, app: ASGIApp, metrics: Metrics, hosts: AllowedHosts) -> None:
+        self._app, self._metrics, self._hosts = app, metrics, hosts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         started, status = time.perf_counter(), 0
-        given = Headers(scope=scope).get("x-request-id", "")
+        headers = Headers(scope=scope)
+        given = headers.get("x-request-id", "")
         request_id = given if REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
         scope.setdefault("state", {})["request_id"] = request_id
 
@@ -72,6 +84,7 @@ class ObserveRequests:
             await send(message)
 
         try:
+            self._hosts.check(headers.get("host"))
             await self._app(scope, receive, send_and_record)
         except Exception as error:
             if status:

@@ -1,36 +1,41 @@
 """Request bodies: read within limits, held in memory only, and understood by their bytes."""
 
 import asyncio
-import base64
-import json
-import re
+import io
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
-from oodguard.errors import InvalidValueError, SlowUploadError, TooLargeError, UsageError
+from oodguard.errors import SlowUploadError, TooLargeError, UsageError
+from oodguard.images import Pixels
 from oodguard.server.protocol.budget import Budget
+from oodguard.server.protocol.json_bodies import JSON_OBJECT, from_base64, parse_object
 
 MAX_REQUEST_BYTES = 256_000_000
 MAX_FIELDS = 32
 # An upload must average this rate after its first seconds, or it could hold its budget for ever.
 GRACE_SECONDS, SLOWEST_BYTES_PER_SECOND = 30, 50_000
+SMALL_BODY_BYTES = 262_144
+# A sound form takes a small part of this much CPU time to parse, and a crafted one minutes.
+FORM_SECONDS, FORM_SECONDS_PER_FILE = 2, 0.001
 
-JSON_OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
-DATA_URI = re.compile(r"\s*data:[^,]{0,200},")
-URL = re.compile(r"\s*[A-Za-z][A-Za-z0-9+.-]{0,20}://")
-URL_SAFE_ALPHABET = bytes.maketrans(b"-_", b"+/")
+Parsed = TypeVar("Parsed")
+
+# One thread, because parsing takes a few times the body's size in memory.
+_parser_thread = ThreadPoolExecutor(1, "parser")
 
 
 @dataclass(frozen=True)
 class NamedFile:
     name: str
-    content: bytes
+    content: bytes | Pixels
 
 
 @dataclass(frozen=True)
@@ -42,21 +47,24 @@ class Body:
     fields: dict[str, str] = field(default_factory=dict)
 
     def json(self) -> dict[str, Any]:
-        if not JSON_OBJECT.match(self.raw or b""):
-            raise UsageError("The body must be a JSON object.")
-        try:
-            document: dict[str, Any] = json.loads(self.raw or b"")
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"The body is not valid JSON: {error}.") from error
-        return document
+        """Parse a body that holds options, and no image."""
+        _check_length(len(self.raw or b""), SMALL_BODY_BYTES)
+        return parse_object(self.raw or b"")
 
-    def single_image(self) -> NamedFile:
-        if self.raw is None:
+    async def parse(self, parser: Callable[[], Parsed]) -> Parsed:
+        """Call `parser`: off the event loop, unless the body is small."""
+        if len(self.raw or b"") <= SMALL_BODY_BYTES:
+            return parser()
+        return await asyncio.get_running_loop().run_in_executor(_parser_thread, parser)
+
+    async def single_image(self) -> NamedFile:
+        if (raw := self.raw) is None:
             if len(self.files) != 1:
                 raise UsageError("The form has no file; send one, as in `-F image=@photo.jpg`.")
             return self.files[0]
-        is_json = JSON_OBJECT.match(self.raw)
-        return NamedFile("", from_base64(self.json().get("image")) if is_json else self.raw)
+        if not JSON_OBJECT.match(raw):
+            return NamedFile("", raw)
+        return NamedFile("", await self.parse(lambda: from_base64(parse_object(raw).get("image"))))
 
 
 @asynccontextmanager
@@ -76,22 +84,10 @@ async def read_body(
         if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
             yield await _read_form(request, chunks, max_files)
         else:
-            yield Body(raw=b"".join([chunk async for chunk in chunks]))
-
-
-def from_base64(text: object) -> bytes:
-    """Decode base64 or a data URI: wrapped or not, padded or not, in either alphabet."""
-    if not isinstance(text, str):
-        raise InvalidValueError('JSON must hold the image as {"image": "<base64 or data URI>"}.')
-    if URL.match(text):
-        raise InvalidValueError("The server never fetches a URL; send the image's bytes.")
-    prefix = DATA_URI.match(text)
-    try:
-        encoded = text[prefix.end() if prefix else 0 :].encode("ascii")
-        encoded = encoded.translate(URL_SAFE_ALPHABET, b" \t\r\n")
-        return base64.b64decode(encoded + b"=" * (-len(encoded) % 4), validate=True)
-    except ValueError as error:
-        raise UsageError(f"`image` is not valid base64: {error}.") from error
+            content = io.BytesIO()  # Joining the chunks would take twice the memory.
+            async for chunk in chunks:
+                content.write(chunk)
+            yield Body(raw=content.getvalue())
 
 
 async def _chunks(
@@ -124,7 +120,18 @@ class _FormParser(MultiPartParser):
         self.complete = True
 
 
+async def _timed(chunks: AsyncIterator[bytes], seconds: float) -> AsyncGenerator[bytes, None]:
+    """Pass the chunks on until their reader has spent `seconds` of CPU time on them."""
+    async for chunk in chunks:
+        started = time.thread_time()
+        yield chunk
+        seconds -= time.thread_time() - started
+        if seconds < 0:
+            raise UsageError("The multipart form cannot be read: it takes too long to parse.")
+
+
 async def _read_form(request: Request, chunks: AsyncGenerator[bytes, None], max_files: int) -> Body:
+    chunks = _timed(chunks, FORM_SECONDS + FORM_SECONDS_PER_FILE * max_files)
     parser = _FormParser(
         request.headers, chunks, max_files=max_files, max_fields=MAX_FIELDS, max_part_size=65_536
     )

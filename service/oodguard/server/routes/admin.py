@@ -7,10 +7,9 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from oodguard.server.monitoring.logs import log
 from oodguard.server.protocol.schemas import Schema, ThresholdChange, problems, validated
+from oodguard.server.protocol.uploads import SMALL_BODY_BYTES
 from oodguard.server.service import service_of
 from oodguard.server.serving.thresholds import Change
-
-SMALL_BODY_BYTES = 262_144
 
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 DryRun = Annotated[bool, Query(description="The same as `dry_run` in the body.")]

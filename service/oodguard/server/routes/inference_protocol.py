@@ -6,7 +6,13 @@ from typing import Any
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
-from oodguard.errors import NotFoundError, OodguardError, UsageError
+from oodguard.errors import (
+    NotFoundError,
+    NotReadyError,
+    OodguardError,
+    UnavailableError,
+    UsageError,
+)
 from oodguard.server.protocol.inference_protocol import (
     HEADER_LENGTH,
     OUTPUTS,
@@ -50,9 +56,12 @@ async def server_live() -> dict[str, bool]:
     return {"live": True}
 
 
-@router.get("/health/ready")
+@router.get("/health/ready", responses=problems(400))
 async def server_ready(request: Request) -> dict[str, bool]:
-    await readyz(request)
+    try:
+        await readyz(request)
+    except UnavailableError as error:
+        raise NotReadyError(str(error)) from error
     return {"ready": True}
 
 
@@ -69,11 +78,12 @@ async def model_metadata(request: Request, name: str) -> dict[str, Any]:
     }
 
 
-@router.get("/models/{name}/ready")
+@router.get("/models/{name}/ready", responses=problems(400))
 @router.get("/models/{name}/versions/{version}/ready", include_in_schema=False)
 async def model_ready(request: Request, name: str) -> dict[str, Any]:
+    ready = await server_ready(request)
     _check_model(request, name)
-    return {"name": name, **await server_ready(request)}
+    return {"name": name, **ready}
 
 
 @router.post(
@@ -91,7 +101,9 @@ async def infer(request: Request, name: str) -> Response:
         raise UsageError("Send the request uncompressed: images are compressed already.")
     async with service.body(request) as body:
         length = request.headers.get(HEADER_LENGTH)
-        asked, images = read_request(body.raw or b"", length, service.max_batch)
+        asked, images = await body.parse(
+            lambda: read_request(body.raw or b"", length, service.max_batch)
+        )
         outcomes = await service.predict([NamedFile("", image) for image in images], top_k=1)
     verdicts = []
     for index, outcome in enumerate(outcomes):

@@ -11,6 +11,7 @@ from oodguard.guard import Verdict
 from oodguard.images import MAX_IMAGE_BYTES
 from oodguard.options import DEFAULT_TOP_K
 from oodguard.server.monitoring.metrics import Metrics
+from oodguard.server.protocol.hosts import AllowedHosts
 from oodguard.server.protocol.middleware import ObserveRequests
 from oodguard.server.protocol.schemas import (
     FILE,
@@ -51,7 +52,7 @@ async def predict(request: Request, top_k: TopK = DEFAULT_TOP_K) -> Verdict:
     growth = BASE64_GROWTH if "json" in request.headers.get("content-type", "") else 1
     max_bytes = int(MAX_IMAGE_BYTES * growth) + ENVELOPE_BYTES
     async with service.body(request, max_bytes=max_bytes, max_files=1) as body:
-        [outcome] = await service.predict([body.single_image()], top_k)
+        [outcome] = await service.predict([await body.single_image()], top_k)
     if isinstance(outcome, OodguardError):
         raise outcome
     request.state.rejected = outcome.rejected
@@ -61,8 +62,8 @@ async def predict(request: Request, top_k: TopK = DEFAULT_TOP_K) -> Verdict:
 class Shortcut:
     """Answers a plain POST /predict ahead of FastAPI's layers, which cost as much as the rest."""
 
-    def __init__(self, app: FastAPI, metrics: Metrics) -> None:
-        self._app, self._observed = app, ObserveRequests(self._answer, metrics)
+    def __init__(self, app: FastAPI, metrics: Metrics, hosts: AllowedHosts) -> None:
+        self._app, self._observed = app, ObserveRequests(self._answer, metrics, hosts)
         self._route = Route(PREDICT_PATH, predict)  # Its path labels the request's metrics.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

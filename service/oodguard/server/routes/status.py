@@ -47,11 +47,13 @@ async def healthz() -> dict[str, str]:
 
 @router.get("/readyz", responses=problems(503))
 async def readyz(request: Request) -> dict[str, str]:
-    """The model is warm, γ has been read, and the server is not shutting down."""
+    """The right model is warm, γ has been read, and the server is not shutting down."""
     service = service_of(request)
     if service.stopping:
         raise UnavailableError("The server is shutting down.")
-    service.check_ready()
+    service.deployment.check_ready()
+    if problem := service.deployment.problem:
+        raise UnavailableError(problem)
     return {"status": "ready"}
 
 

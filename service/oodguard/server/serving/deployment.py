@@ -3,22 +3,27 @@
 import logging
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from oodguard.bundle import Bundle
-from oodguard.errors import BundleError, ConflictError, OodguardError, StateError
+from oodguard.errors import BundleError, ConflictError, OodguardError, StateError, UnavailableError
 from oodguard.guard import Guard
 from oodguard.server.monitoring.logs import log
 from oodguard.server.monitoring.metrics import Metrics
 from oodguard.server.serving.dispatch import Dispatcher
-from oodguard.server.serving.models_folder import open_named
+from oodguard.server.serving.models_folder import open_named, open_swapped
 from oodguard.server.serving.thresholds import LiveThreshold
 from oodguard.server.serving.traffic import Traffic
 from oodguard.server.settings import Settings
 from oodguard.server.state.database import Database, in_turn
+from oodguard.server.state.histories import Histories
 from oodguard.server.state.revisions import Revision
+from oodguard.server.state.shipped_copy import ShippedCopy
 from oodguard.server.state.swaps import Choice, SwapLog
 
 RETRY_SECONDS = 5
@@ -39,86 +44,151 @@ class Served:
 
 
 class Deployment:
-    """`ready` once the store has been read; `problem` says why a swap could not be followed."""
+    """`ready` once it serves what the store names; `problem` says why a swap was not followed.
 
-    def __init__(self, settings: Settings, database: Database, metrics: Metrics) -> None:
+    The starting model stays loaded, so that an undo does not depend on its folder.
+    """
+
+    def __init__(
+        self, started: Guard, settings: Settings, database: Database, metrics: Metrics
+    ) -> None:
         self._settings, self._database, self._metrics = settings, database, metrics
-        self.started = Bundle.open(settings.bundle)
-        self._swaps = SwapLog(database, self.started.digest)
+        self.started, bundle = started, started.bundle
+        # A shipped bundle is given by its name, and found elsewhere.
+        shipped = None if bundle.path == Path(settings.bundle) else settings.bundle
+        self._swaps = SwapLog(database, bundle.digest, shipped)
+        self._copy = ShippedCopy(database, shipped) if shipped else None
+        self._extracted: TemporaryDirectory[str] | None = None
+        self._histories = Histories(
+            database, shipped or bundle.digest, separate=settings.state_is_default
+        )
         self._swapping = threading.Lock()
         self.ready = False
         self.problem: str | None = None
         self._failed: tuple[Choice, float] | None = None
-        self.current = self._serve(self.started)
+        self.current = self._served(started, bundle.digest)
         try:
             self.follow()
         except StateError:
             if not database.remote:  # no waiting will mend a local file
                 raise
 
+    def check_ready(self) -> None:
+        if self.ready:
+            return
+        if self.problem:
+            raise UnavailableError(self.problem)
+        raise StateError(
+            "This replica has not yet read γ from its state store; its log has the cause."
+        )
+
     def follow(self) -> None:
         """Serve what the store names. If that cannot be loaded, keep the present model."""
         with in_turn(self._swapping):
-            if not self.ready:
-                self._swaps.override_others()
-            wanted = self._swaps.wanted()
-            if wanted.digest == self.current.guard.bundle.digest:
+            wanted = self._wanted()
+            if self.ready and wanted.digest == self.current.guard.bundle.digest:
                 self.problem = None
             elif not self._just_failed(wanted):
                 self._switch_to(wanted)
-            if not self.ready:
-                self.current.threshold.refresh()
-                self.ready = True
 
     def agreed(self) -> Served:
         """Return the model that all replicas serve, so that no change lands on a retired one."""
         self.follow()
         if self.problem:
             raise ConflictError(f"Nothing was changed. {self.problem}")
-        return self.current
+        served = self.current
+        if self._copy and served.guard is self.started:
+            self._copy.save(self.started.bundle)
+        return served
 
     def swap(self, folder: str | None, *, dry_run: bool) -> tuple[Served, Served]:
         """Verify and warm a bundle, store the choice, then serve it. Return the old and the new."""
         with in_turn(self._swapping):
-            before, after = self.current, self._load(folder)
+            models = self._settings.models
+            guard = self.started if folder is None else self._load(open_named(models, folder))
+            before, after = self.current, self._at_stored_threshold(guard, dry_run=dry_run)
             if not dry_run:
-                self._swaps.record(Choice(folder, after.guard.bundle.digest))
+                if folder is None and self._copy:
+                    self._copy.discard_unless(guard.bundle.digest)
+                self._swaps.record(Choice(folder, guard.bundle.digest, _storable(models)))
                 self._install(after)
             return before, after
+
+    def _wanted(self) -> Choice:
+        """The last swap; else a shipped model's earlier release, if its γ was set; else BUNDLE."""
+        if swap := self._swaps.in_force():
+            return swap
+        started, copied = self.started.bundle.digest, self._copy.digest() if self._copy else None
+        if copied and copied != started and self._histories.is_recalibrated(copied):
+            return Choice(None, copied)
+        return Choice(None, started)
 
     def _just_failed(self, wanted: Choice) -> bool:
         choice, at = self._failed or (None, 0.0)
         return choice == wanted and time.monotonic() < at + RETRY_SECONDS
 
     def _switch_to(self, wanted: Choice) -> None:
+        is_started = wanted.digest == self.started.bundle.digest
         try:
-            self._install(self._load(wanted.folder, wanted.digest))
+            guard = self.started if is_started else self._load(self._open(wanted))
         except BundleError as error:
-            problem = f"This replica cannot load the swapped-in model: {error}"
+            problem = (
+                f"This replica cannot load the swapped-in model: {error} Restore that bundle, "
+                "or swap again; `oodguard swap --undo` returns to BUNDLE."
+            )
             if problem != self.problem:
-                log(problem, logging.ERROR, serving=self.current.guard.manifest.name)
+                log(problem, logging.ERROR)
             self.problem, self._failed = problem, (wanted, time.monotonic())
+            return
+        self._install(self._at_stored_threshold(guard))
+        if self._copy and is_started and self.current.revision.number > 1:
+            with suppress(StateError):  # A store that cannot be written can still be served.
+                self._copy.save(guard.bundle)
+
+    def _open(self, wanted: Choice) -> Bundle:
+        if wanted.folder is not None or self._copy is None:
+            return open_swapped(self._settings.models, wanted)
+        log(
+            "The shipped model has changed. Its earlier release is served, since you set its γ; "
+            "`oodguard swap --undo` moves to the new one.",
+            logging.WARNING,
+        )
+        try:
+            self._extracted = TemporaryDirectory(prefix="oodguard-")
+            return self._copy.extract(Path(self._extracted.name))
+        except OSError as error:
+            raise BundleError(f"Its stored copy cannot be unpacked: {error}.") from error
 
     def _install(self, served: Served) -> None:
-        self.current, self.problem, self._failed = served, None, None
-        log("model swapped", model=served.guard.manifest.name, digest=served.guard.bundle.digest)
+        guard, earlier = served.guard, self.current.guard
+        self.current, self.problem, self._failed, self.ready = served, None, None, True
+        if guard is not earlier:
+            log("model swapped", model=guard.manifest.name, digest=guard.bundle.digest)
 
-    def _load(self, folder: str | None, digest: str | None = None) -> Served:
+    def _load(self, bundle: Bundle) -> Guard:
         try:
-            bundle = self.started if folder is None else open_named(self._settings.models, folder)
-            if digest not in (None, bundle.digest):
-                raise BundleError(f"{folder} has changed since it was swapped in; swap it again.")
-            served = self._serve(bundle)
-            _try_out(served.guard)
+            guard = Guard(bundle, self._settings.device, self._metrics)
+            _try_out(guard)
         except Exception as error:  # whatever is wrong with it, the old model must go on
             cause = error if isinstance(error, OodguardError) else f"It does not load: {error!r}."
             raise BundleError(str(cause)) from error
+        return guard
+
+    def _at_stored_threshold(self, guard: Guard, *, dry_run: bool = False) -> Served:
+        history_of = self._histories.find if dry_run else self._histories.claim
+        served = self._served(guard, history_of(guard.bundle.digest))
         served.threshold.refresh()
         return served
 
-    def _serve(self, bundle: Bundle) -> Served:
-        guard = Guard(bundle, self._settings.device, self._metrics)
-        return Served(guard, LiveThreshold(self._database, bundle), Traffic(), Dispatcher(guard))
+    def _served(self, guard: Guard, history: str) -> Served:
+        threshold = LiveThreshold(self._database, guard.bundle, history)
+        return Served(guard, threshold, Traffic(), Dispatcher(guard))
+
+
+def _storable(folder: Path) -> str | None:
+    """The absolute path, unless it has bytes that a database's text cannot hold."""
+    path = str(folder.absolute())
+    return path if path.isprintable() else None
 
 
 def _try_out(guard: Guard) -> None:

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from functools import partial
 
 from oodguard.guard import Guard
+from oodguard.images import ImageSource
 from oodguard.runtime.batcher import Scored
 
 Outcome = Scored | BaseException
@@ -17,11 +18,11 @@ class Dispatcher:
 
     def __init__(self, guard: Guard) -> None:
         self._batcher, self._most = guard.batcher, guard.engine.max_batch
-        self._arrived: list[tuple[bytes, Waiter]] = []
+        self._arrived: list[tuple[ImageSource, Waiter]] = []
         self._finished: deque[tuple[Future[Scored], Waiter]] = deque()
         self._delivery_is_due = False
 
-    def score(self, image: bytes) -> Waiter:
+    def score(self, image: ImageSource) -> Waiter:
         loop = asyncio.get_running_loop()
         self._arrived.append((image, waiter := loop.create_future()))
         if len(self._arrived) >= self._most:

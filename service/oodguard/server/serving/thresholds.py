@@ -27,8 +27,8 @@ class LiveThreshold:
     It is the bundle's own until the first `refresh`.
     """
 
-    def __init__(self, database: Database, bundle: Bundle) -> None:
-        self.store = ThresholdStore(database, bundle.digest)
+    def __init__(self, database: Database, bundle: Bundle, history: str) -> None:
+        self.store = ThresholdStore(database, history)
         self._changing = threading.Lock()
         counts = bundle.manifest.calibration.class_counts
         self.current = self._own = Revision(BUNDLE_REVISION, bundle.calibration, counts, "bundle")

@@ -1,6 +1,7 @@
 """The state database: SQLite in a folder, or PostgreSQL. All that differs between them is here."""
 
 import os
+import re
 import socket
 import threading
 from collections.abc import Iterator
@@ -11,12 +12,14 @@ from typing import Any
 import sqlalchemy as sql
 
 from oodguard.errors import StateError, UsageError
-from oodguard.server.state import tables
+from oodguard.server.state import migrations
 
 DATABASE_FILE = "state.sqlite3"
 POSTGRESQL_SCHEMES = ("postgresql", "postgres", "postgresql+psycopg")
 PATIENCE_SECONDS = 5
-SCHEMA_LOCK = 0x00D6A2D
+READ_ONLY_TRANSACTION = "25006"
+_HOST = r"(?:\[[^\]/@]+\]|[^\[\]:/?@,]+)(?::\d+)?"
+SEVERAL_HOSTS = re.compile(rf"[^/]+//(?:[^@]*@)?+({_HOST}(?:,{_HOST})+)(?=[/?]|$)")
 
 
 class Database:
@@ -48,20 +51,17 @@ class Database:
         return True
 
     def _prepare(self) -> None:
-        version = tables.versions.c.version
-        with suppress(sql.exc.IntegrityError), self._begin() as connection:
-            if self.remote:  # there, IF NOT EXISTS fails when replicas start together
-                connection.execute(sql.select(sql.func.pg_advisory_xact_lock(SCHEMA_LOCK)))
-            for table in tables.schema.sorted_tables:
-                connection.execute(sql.schema.CreateTable(table, if_not_exists=True))
-            found = connection.scalar(sql.select(sql.func.max(version)))
-            if found is None:
-                connection.execute(tables.versions.insert().values(version=tables.STATE_VERSION))
-            elif found > tables.STATE_VERSION:
+        with self._begin() as connection:
+            current = migrations.is_current(connection)
+        if not current:
+            try:
+                with self._begin() as connection:
+                    migrations.migrate(connection)
+            except StateError as error:
                 raise StateError(
-                    f"The state store has format {found}, and this oodguard reads format "
-                    f"{tables.STATE_VERSION}: upgrade oodguard."
-                )
+                    f"{error} Its tables must be created or upgraded: start once with the right "
+                    "to do so."
+                ) from None
         self._prepared = True
 
     @contextmanager
@@ -76,7 +76,10 @@ class Database:
         except sql.exc.IntegrityError:
             raise
         except (sql.exc.DBAPIError, sql.exc.TimeoutError) as error:
-            cause = str(getattr(error, "orig", "it is busy")).partition("\n")[0].rstrip(".")
+            original = getattr(error, "orig", "it is busy")
+            if getattr(original, "sqlstate", None) == READ_ONLY_TRANSACTION:
+                self._engine.dispose()  # After a failover, only new connections find the primary.
+            cause = str(original).partition("\n")[0].rstrip(".")
             if password := self._engine.url.password:
                 cause = cause.replace(password, "***")
             raise StateError(f"The state store cannot be used: {cause}.") from None
@@ -118,7 +121,7 @@ def _postgresql(text: str) -> sql.Engine:
     # The URL holds a password, so no error may quote it. After a bare @, the rest of a password
     # would be taken for the host, which errors do name.
     try:
-        url = sql.make_url(text)
+        url = _parse_url(text)
     except (sql.exc.ArgumentError, ValueError):
         url = None
     if url is None or url.drivername not in POSTGRESQL_SCHEMES or text.count("@") > 1:
@@ -126,12 +129,29 @@ def _postgresql(text: str) -> sql.Engine:
             "--state takes a folder or postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any @ "
             "in the user or password written as %40."
         )
-    query = {"connect_timeout": "2", "application_name": "oodguard", **url.query}
+    query = {
+        "connect_timeout": "2",
+        "application_name": "oodguard",
+        "target_session_attrs": "read-write",
+        **url.query,
+    }
     return sql.create_engine(
         url.set(drivername="postgresql+psycopg", query=query),
         pool_timeout=PATIENCE_SECONDS,
         connect_args={"prepare_threshold": None},  # poolers may not keep prepared statements
     )
+
+
+def _parse_url(text: str) -> sql.URL:
+    """SQLAlchemy takes libpq's `HOST:PORT,HOST:PORT` only as the options `host` and `port`."""
+    several = SEVERAL_HOSTS.match(text)
+    if several is None:
+        return sql.make_url(text)
+    servers = [sql.make_url(f"postgresql://{each}") for each in several[1].split(",")]
+    hosts = ",".join(server.host or "" for server in servers)
+    ports = ",".join(str(server.port or "") for server in servers)
+    rest = sql.make_url(text[: several.start(1)] + text[several.end(1) :])
+    return rest.update_query_dict({"host": hosts, "port": ports})
 
 
 @contextmanager

@@ -1,8 +1,8 @@
-"""The state's format. Every later release must open what this one writes."""
+"""The state's format. Every later release must open what this one writes: see `migrations`."""
 
 import sqlalchemy as sql
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 DIGEST = sql.String(64)
 
 schema = sql.MetaData()
@@ -16,7 +16,7 @@ versions = sql.Table(
 revisions = sql.Table(
     "oodguard_revisions",
     schema,
-    sql.Column("bundle_digest", DIGEST, primary_key=True),
+    sql.Column("bundle_digest", DIGEST, primary_key=True),  # or another key of `histories`
     sql.Column("number", sql.Integer, primary_key=True),
     sql.Column("created_at", sql.String(40), nullable=False),
     sql.Column("source", sql.String(40), nullable=False),
@@ -36,6 +36,25 @@ swaps = sql.Table(
     sql.Column("started_digest", DIGEST, nullable=False),
     sql.Column("folder", sql.Text),
     sql.Column("bundle_digest", DIGEST, nullable=False),
+    sql.Column("shipped_name", sql.Text),
+    sql.Column("models_path", sql.Text),
+)
+
+histories = sql.Table(
+    "oodguard_histories",
+    schema,
+    sql.Column("key", DIGEST, primary_key=True),
+    sql.Column("service", sql.Text, nullable=False),
+    sql.Column("bundle_digest", DIGEST, nullable=False),
+    sql.UniqueConstraint("service", "bundle_digest"),
+)
+
+shipped_copies = sql.Table(
+    "oodguard_shipped_copies",
+    schema,
+    sql.Column("name", sql.Text, primary_key=True),
+    sql.Column("bundle_digest", DIGEST, nullable=False),
+    sql.Column("archive", sql.LargeBinary, nullable=False),
 )
 
 kept_images = sql.Table(
