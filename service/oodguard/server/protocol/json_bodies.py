@@ -26,7 +26,7 @@ def parse_object(raw: bytes) -> dict[str, Any]:
     if not JSON_OBJECT.match(raw):
         raise UsageError("The body must be a JSON object.")
     if count(raw, b",", b"[", b"{", most=MAX_VALUES) > MAX_VALUES:
-        raise TooLargeError(f"The JSON has more than the limit of {MAX_VALUES:,} values.")
+        raise UsageError(f"The body is not valid JSON of at most {MAX_VALUES:,} values.")
     if len(raw) > MAX_UNICODE_BYTES and _has_wide_characters(raw):
         raise TooLargeError(f"JSON of more than {MAX_UNICODE_BYTES:,} bytes must be ASCII text.")
     try:

@@ -24,7 +24,7 @@ MAX_FIELDS = 32
 GRACE_SECONDS, SLOWEST_BYTES_PER_SECOND = 30, 50_000
 SMALL_BODY_BYTES = 262_144
 # A sound form takes a small part of this much CPU time to parse, and a crafted one minutes.
-FORM_SECONDS, FORM_SECONDS_PER_FILE = 2, 0.001
+FORM_SECONDS, FORM_SECONDS_PER_FILE, FORM_SECONDS_PER_BYTE = 2, 0.001, 4e-8
 
 Parsed = TypeVar("Parsed")
 
@@ -121,11 +121,11 @@ class _FormParser(MultiPartParser):
 
 
 async def _timed(chunks: AsyncIterator[bytes], seconds: float) -> AsyncGenerator[bytes, None]:
-    """Pass the chunks on until their reader has spent `seconds` of CPU time on them."""
+    """Pass the chunks on until their reader is `seconds` of CPU time over its allowance."""
     async for chunk in chunks:
         started = time.thread_time()
         yield chunk
-        seconds -= time.thread_time() - started
+        seconds += FORM_SECONDS_PER_BYTE * len(chunk) - (time.thread_time() - started)
         if seconds < 0:
             raise UsageError("The multipart form cannot be read: it takes too long to parse.")
 

@@ -87,7 +87,7 @@ class Deployment:
         with in_turn(self._swapping):
             wanted = self._wanted()
             if self.ready and wanted.digest == self.current.guard.bundle.digest:
-                self.problem = None
+                self.problem = self._failed = None
             elif not self._just_failed(wanted):
                 self._switch_to(wanted)
 
