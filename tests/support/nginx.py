@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from tests.support.processes import ROOT, background, free_port, get_json, wait_until
 
 MAIN = """
-daemon off; master_process off; pid nginx.pid; error_log error.log;
+daemon off; master_process off; pid nginx.pid; error_log error.log warn;
 events {}
 http {
     access_log off;
