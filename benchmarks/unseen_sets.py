@@ -13,8 +13,8 @@ from oodguard.images import InputSpec
 from oodguard_training.data.photos import Photo, read_photo
 from oodguard_training.data.sources import Entry
 from oodguard_training.data.splits import hold_out
+from oodguard_training.fitting.backbones import Backbone
 from oodguard_training.fitting.config import FitConfig, PresetName
-from oodguard_training.fitting.networks import Backbone
 from oodguard_training.fitting.run import fastest_runner
 from oodguard_training.progress import Stopwatch
 

@@ -25,7 +25,7 @@ groups:
         expr: |
           sum by (job, namespace) (rate(oodguard_predictions_total{verdict="rejected"}[30m]))
             / sum by (job, namespace) (rate(oodguard_predictions_total[30m]))
-            > 2 * max by (job, namespace) (oodguard_target_reject_rate)
+            > 2 * max by (job, namespace) (max_over_time(oodguard_target_reject_rate[30m]))
           and sum by (job, namespace) (increase(oodguard_predictions_total{verdict="rejected"}[30m])) >= 30
         for: 10m
         labels: {severity: warning}

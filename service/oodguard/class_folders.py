@@ -2,9 +2,11 @@
 
 import hashlib
 import re
+import unicodedata
 from urllib.parse import unquote
 
 from oodguard.folders import is_clutter
+from oodguard.text import printable
 
 LONGEST_FOLDER_BYTES = 200
 UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"/\\|?*]|%(?=[0-9A-Fa-f]{2})|[. ]\Z')
@@ -27,6 +29,11 @@ def label_of_folder(folder: str) -> str:
     """Undo `folder_name`. A name that it would not have written, such as `50%20off`, stays."""
     label = unquote(folder)
     return label if folder_name(label) == folder else folder
+
+
+def class_name(folder: str) -> str:
+    """Name a class alike on every system: macOS stores accents as separate characters."""
+    return printable(unicodedata.normalize("NFC", label_of_folder(folder)))
 
 
 def _escaped(character: str) -> str:

@@ -6,7 +6,7 @@ import zipfile
 from collections import Counter
 from pathlib import Path
 
-from oodguard_training.layout import read_layout
+from oodguard_training.data.sources import read_layout
 
 
 def review_of(server):

@@ -24,9 +24,9 @@ from oodguard_training.export.optimize.precision import in_half
 from oodguard_training.export.optimize.token_merging import is_plain_transformer, merge
 from oodguard_training.fitting import trial
 from oodguard_training.fitting.add_class import add_class
+from oodguard_training.fitting.backbones import Backbone
 from oodguard_training.fitting.config import FitConfig
 from oodguard_training.fitting.extraction import FeatureRunner
-from oodguard_training.fitting.networks import Backbone
 from oodguard_training.fitting.run import fastest_runner
 from oodguard_training.fitting.shortcuts import faster_extractors
 from oodguard_training.fitting.trial import ALLOWED_LOSS, MOST_DISPLACEMENT, displacement, losses

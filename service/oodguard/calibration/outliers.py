@@ -23,7 +23,7 @@ DESCRIPTIONS = {
 PHOTO_KINDS = frozenset({LEFT_OUT, OUTLIERS})
 MOST_BLANK_ACCEPTED = 0.1
 # Photos score so near γ that the luck of a small calibration set moves their share this much.
-LARGE_RISE, RISE_BEYOND_LUCK = 0.15, 0.4
+LARGE_RISE, RISE_BEYOND_LUCK, NEARLY_ALL = 0.15, 0.4, 0.98
 BY_CHANCE, LARGE_SHIFT = 0.01, 0.2
 
 
@@ -75,12 +75,12 @@ def check_change(
     may_be_luck: bool = False,
 ) -> None:
     """Stop a change that lets in far more. Both shares must be at the same reject rate."""
-    rises = [
-        f"{after[kind]:.0%} of {DESCRIPTIONS.get(kind, kind)} (now {share:.0%})"
-        for kind, share in before.items()
-        if after[kind] - share
-        > (RISE_BEYOND_LUCK if may_be_luck and kind in PHOTO_KINDS else LARGE_RISE)
-    ]
+    rises = []
+    for kind, share in before.items():
+        # No luck lets in all of them.
+        excused = may_be_luck and kind in PHOTO_KINDS and after[kind] < NEARLY_ALL
+        if after[kind] - share > (RISE_BEYOND_LUCK if excused else LARGE_RISE):
+            rises.append(f"{after[kind]:.0%} of {DESCRIPTIONS.get(kind, kind)} (now {share:.0%})")
     if rises:
         _stop(f"The guard would accept {' and '.join(rises)}", cause, suspects)
 

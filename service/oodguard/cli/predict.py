@@ -18,7 +18,7 @@ Row = dict[str, Any]
 
 CSV_COLUMNS = (
     *("path", "label", "confidence", "ood_score", "threshold", "rejected", "p_value"),
-    *("model", "revision", "error"),
+    *("model", "revision", "error", "uncertain"),
 )
 
 
@@ -73,8 +73,9 @@ def _table_writer(classes: list[str]) -> Callable[[Row], None]:
         if "error" in row:
             print(printable(f"error     {row['path']}: {row['error']}"))
             return
+        verdict = "REJECTED" if row["rejected"] else "uncertain" if row["uncertain"] else "accepted"
         print(
-            f"{'REJECTED' if row['rejected'] else 'accepted'}  {printable(row['label']):{width}}  "
+            f"{verdict:9} {printable(row['label']):{width}}  "
             f"{row['confidence']:10.3f}  {row['ood_score']:10.5g}  {row['threshold']:10.5g}  "
             f"{row['p_value']:7.4f}  {printable(row['path'])}"
         )

@@ -6,7 +6,6 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
-from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from oodguard.errors import OodguardError
@@ -41,5 +40,5 @@ def create_app(service: Service, hosts: AllowedHosts) -> ASGIApp:
     for routes in (predict, inference_protocol, threshold, traffic, models, review, status):
         app.include_router(routes.router)
     app.include_router(threshold.admin_router)
-    app.mount("/static", StaticFiles(directory=status.STATIC))
+    app.mount("/static", status.PageFiles(directory=status.STATIC))
     return predict.Shortcut(app, service.metrics, hosts)

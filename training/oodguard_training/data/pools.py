@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from oodguard.class_folders import class_name
 from oodguard.errors import UsageError, listing
 from oodguard.folders import find_images
 from oodguard.images import InputSpec
 from oodguard_training.data.dataset import Dataset
 from oodguard_training.data.named_sets import is_named, locate
 from oodguard_training.data.photos import Photo, copy_numbers, read_photos
-from oodguard_training.data.sources import Entry, class_name
+from oodguard_training.data.sources import Entry
 from oodguard_training.progress import say
 
 REFERENCE_SHARE, FEWEST_REFERENCES, MOST_REFERENCES = 0.2, 5, 500

@@ -1,13 +1,11 @@
 """Which photo belongs to which class and split, going by the folders."""
 
-import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
-from oodguard.class_folders import label_of_folder
+from oodguard.class_folders import class_name
 from oodguard.errors import UsageError, listing
 from oodguard.folders import find_images
-from oodguard.text import printable
 
 SPLIT_BY_FOLDER = {
     "train": "train",
@@ -32,11 +30,6 @@ class Entry:
     """The folders between the class's and the photo."""
     group: str = ""
     """A name that the source gives to photos that belong together, in any class."""
-
-
-def class_name(folder: str) -> str:
-    """Name a class alike on every system: macOS stores accents as separate characters."""
-    return printable(unicodedata.normalize("NFC", label_of_folder(folder)))
 
 
 def read_layout(root: Path) -> tuple[list[Entry], list[Path]]:

@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 from rich.markup import escape
 
+from oodguard.class_folders import class_name
 from oodguard.errors import ImageError, ScoreError, UsageError, listing
 from oodguard.folders import find_images
 from oodguard.guard import Guard
 from oodguard.images import InputSpec, Pixels, decode, pixel_digest
 from oodguard.text import printable
-from oodguard_training.data.sources import SPLIT_BY_FOLDER, class_name
+from oodguard_training.data.sources import SPLIT_BY_FOLDER
 from oodguard_training.evaluate.config import EvalConfig
 from oodguard_training.metrics import Scores
 from oodguard_training.progress import track

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
+from oodguard.class_folders import class_name
 from oodguard.errors import UsageError, listing
-from oodguard_training.data.sources import class_name
 
 
 def class_order(told: str | list[str] | None, found: list[str]) -> list[str]:

@@ -33,15 +33,17 @@ from oodguard_training.data.splits import hold_out, set_tuning_aside, split
 from oodguard_training.detectors.base import Needs, detector_class
 from oodguard_training.export.editing import store_in_half
 from oodguard_training.export.optimize.precision import in_half
+from oodguard_training.fitting.backbones import Backbone
 from oodguard_training.fitting.class_order import class_order
+from oodguard_training.fitting.classifiers import open_classifier
 from oodguard_training.fitting.config import FitConfig
 from oodguard_training.fitting.extraction import FeatureRunner
 from oodguard_training.fitting.incremental import IncrementalState
 from oodguard_training.fitting.joining import join
 from oodguard_training.fitting.learning import learn
-from oodguard_training.fitting.networks import Source, open_source
 from oodguard_training.fitting.sanity import CHECKED_PHOTOS, check_classifier
 from oodguard_training.fitting.shortcuts import faster_extractors
+from oodguard_training.fitting.source import Source
 from oodguard_training.fitting.trial import choose, trial_photos
 from oodguard_training.guards.features import FeatureGuard
 from oodguard_training.guards.scoring_head import ScoringHead
@@ -92,7 +94,8 @@ fit = _taking(FitConfig)
 
 def _fit(model: Model, data: Path, output: Path, config: FitConfig) -> Summary:
     check_destination(output, overwrite=config.overwrite)
-    source, needs = open_source(model, config), detector_class(config.detector).needs
+    source = Backbone(config) if model is None else open_classifier(model, config)
+    needs = detector_class(config.detector).needs
     dataset = _read(data, source, needs)
     pool = [] if config.outliers is None else find_images(config.outliers)
     if config.outliers is not None and not pool:

@@ -41,6 +41,7 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         self._model = Info("oodguard_model", "The bundle and its device.", registry=self.registry)
         self._predictions = self._counter("predictions", "Images judged.", "verdict")
+        self._uncertain = self._counter("uncertain", "Accepted images that are uncertain.")
         self._requests = self._counter("requests", "HTTP requests.", "route", "status")
         self._errors = self._counter("errors", "Failed requests and batch items.", "code")
         self._durations = self._histogram(
@@ -81,6 +82,8 @@ class Metrics:
 
     def verdict(self, verdict: Verdict) -> None:
         _series(self._predictions, "rejected" if verdict.rejected else "accepted").inc()
+        if verdict.uncertain and not verdict.rejected:
+            self._uncertain.inc()
         self._p_values.observe(verdict.p_value)
 
     def error(self, code: str) -> None:

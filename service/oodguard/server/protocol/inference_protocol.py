@@ -24,6 +24,7 @@ OUTPUTS = {
     "ood_score": "FP64",
     "rejected": "BOOL",
     "p_value": "FP64",
+    "uncertain": "BOOL",
 }
 NUMPY_TYPES = {"FP64": "<f8", "BOOL": "?"}
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
 
 from oodguard.bundle.manifest import Manifest
+from oodguard.calibration.outliers import ReferenceOutliers
 from oodguard.errors import InvalidValueError, describe_invalid
 from oodguard.guard import Verdict
 from oodguard.server.state.revisions import Revision
@@ -21,6 +22,10 @@ HISTOGRAM_BINS = 40
 Interval = Annotated[
     tuple[float, float],
     WithJsonSchema({"type": "array", "items": {"type": "number"}, "minItems": 2, "maxItems": 2}),
+]
+OutliersAccepted = Annotated[
+    dict[str, float],
+    Field(description="The share that γ lets in, of each kind of reference outlier."),
 ]
 RevisionNumber = Annotated[int, Field(ge=1, lt=2**31)]
 
@@ -46,11 +51,18 @@ class ThresholdState(BaseModel):
     revision: int
     n: int = Field(description="The number of calibration scores.")
     reject_rate_interval: Interval = Field(description="95%, for the true rate.")
+    groups: int | None = Field(
+        description="Set where the photos came in so many related groups: the rate is approximate."
+    )
+    outliers_accepted: OutliersAccepted
+    max_error: float | None = Field(description="The most wrong among answers that are acted on.")
+    min_confidence: float = Field(description="A verdict below this is `uncertain`.")
+    uncertain_rate: float | None = Field(description="Of the accepted calibration photos.")
     source: str
     created_at: datetime
 
     @classmethod
-    def of(cls, revision: Revision, **more: object) -> Self:
+    def of(cls, revision: Revision, outliers: ReferenceOutliers, **more: object) -> Self:
         calibration = revision.calibration
         return cls(
             threshold=calibration.threshold,
@@ -59,6 +71,11 @@ class ThresholdState(BaseModel):
             revision=revision.number,
             n=len(calibration.scores),
             reject_rate_interval=calibration.interval(),
+            groups=calibration.groups,
+            outliers_accepted=outliers.accepted(calibration.threshold),
+            max_error=calibration.errors.max_error,
+            min_confidence=calibration.errors.min_confidence,
+            uncertain_rate=calibration.errors.uncertain_share(calibration.threshold),
             source=revision.source,
             created_at=revision.created_at,
             **more,
@@ -69,6 +86,7 @@ class ThresholdChange(ThresholdState):
     """After a dry run, `revision` is the one that is still live."""
 
     previous_threshold: float
+    previous_outliers_accepted: OutliersAccepted
     dry_run: bool
 
 
@@ -108,6 +126,11 @@ class RateRequest(ChangeRequest):
 
     reject_rate: float | None = Field(None, description="Of in-distribution images; 0.05 is 5%.")
     confidence: float | None = Field(None, description="Keep under the rate with this probability.")
+    max_error: float | None = Field(
+        None, description="The most wrong labels among answers that are acted on; 1 for no bound."
+    )
+    groups: bool = Field(True, description="Count photos that belong together as one.")
+    force: bool = Field(False, description="Take a γ from photos even if it lets in far more.")
 
 
 class RecalibrateRequest(RateRequest):

@@ -1,5 +1,7 @@
 """What the routes behind the admin token have in common."""
 
+import asyncio
+from collections.abc import Callable
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request
@@ -9,6 +11,7 @@ from oodguard.server.monitoring.logs import log
 from oodguard.server.protocol.schemas import Schema, ThresholdChange, problems, validated
 from oodguard.server.protocol.uploads import SMALL_BODY_BYTES
 from oodguard.server.service import service_of
+from oodguard.server.serving.deployment import Served
 from oodguard.server.serving.thresholds import Change
 
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
@@ -33,10 +36,24 @@ async def read_json(request: Request, schema: type[Schema]) -> Schema:
         return validated(schema, body.json(), strict=True)
 
 
-def acknowledge(request: Request, change: Change, *, dry_run: bool) -> ThresholdChange:
-    answer = ThresholdChange.of(
-        change.after, previous_threshold=change.before.calibration.threshold, dry_run=dry_run
-    )
+async def change_threshold(
+    request: Request, make: Callable[[Served], Change], *, dry_run: bool
+) -> ThresholdChange:
+    """Make a change to the model that all replicas serve, off the event loop, and log it."""
+
+    def made() -> ThresholdChange:
+        served = service_of(request).deployment.agreed()
+        change, outliers = make(served), served.guard.outliers
+        previous = change.before.calibration.threshold
+        return ThresholdChange.of(
+            change.after,
+            outliers,
+            previous_threshold=previous,
+            previous_outliers_accepted=outliers.accepted(previous),
+            dry_run=dry_run,
+        )
+
+    answer = await asyncio.to_thread(made)
     if not dry_run:
         fields = answer.model_dump(include={"revision", "threshold", "reject_rate", "source"})
         log("threshold changed", request_id=request.state.request_id, **fields)

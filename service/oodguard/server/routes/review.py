@@ -20,9 +20,10 @@ from oodguard.server.protocol.review_schemas import (
     SampleRequest,
 )
 from oodguard.server.protocol.schemas import ThresholdChange, takes_json
-from oodguard.server.routes.admin import DryRun, acknowledge, admin_routes, read_json
+from oodguard.server.routes.admin import DryRun, admin_routes, change_threshold, read_json
 from oodguard.server.service import Service, service_of
-from oodguard.server.serving.recalibration import recalibrate_on
+from oodguard.server.serving.deployment import Served
+from oodguard.server.serving.recalibration import CalibrationPhoto, recalibrate_on
 from oodguard.server.serving.review.export import Kind, export_paths, zipped
 from oodguard.server.serving.review.groups import group_alike
 from oodguard.server.serving.review.labels import checked_label
@@ -151,14 +152,16 @@ async def recalibrate_from_sample(request: Request, dry_run: DryRun = False) -> 
     service, asked = _reviewing(request), await read_json(request, SampleRequest)
     asked.dry_run |= dry_run
 
-    def change() -> Change:
-        served = service.deployment.agreed()
+    def change(served: Served) -> Change:
         bundle = served.guard.bundle
-        usable = in_distribution(service.kept.images(bundle.digest), bundle, asked.through)
-        judged = [(image.score, image.predicted) for image in usable]
-        return recalibrate_on(served, asked, judged, "review sample")
+        photos = [
+            CalibrationPhoto(f"{image.name} (image {image.id})", png, image.label)
+            for image in in_distribution(service.kept.images(bundle.digest), bundle, asked.through)
+            if (png := service.kept.png(bundle.digest, image.id))
+        ]
+        return recalibrate_on(served, asked, photos, "review sample")
 
-    return acknowledge(request, await asyncio.to_thread(change), dry_run=asked.dry_run)
+    return await change_threshold(request, change, dry_run=asked.dry_run)
 
 
 @router.delete("/review/pools/{pool}")

@@ -5,6 +5,8 @@ from pathlib import Path
 from fastapi import APIRouter, Request
 from fastapi.responses import FileResponse, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.staticfiles import StaticFiles
+from starlette.types import Scope
 
 from oodguard.errors import UnavailableError
 from oodguard.images import MAX_DECODED_PIXELS, MAX_IMAGE_BYTES
@@ -14,6 +16,17 @@ from oodguard.server.service import service_of
 
 STATIC = Path(__file__).parents[1] / "static"
 PAGE_POLICY = "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'"
+
+# Else a browser could mix one release's page with another's scripts.
+REVALIDATE = {"Cache-Control": "no-cache"}
+
+
+class PageFiles(StaticFiles):
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
+        response.headers.update(REVALIDATE)
+        return response
+
 
 router = APIRouter(tags=["status"])
 
@@ -67,4 +80,6 @@ async def metrics(request: Request) -> Response:
 
 @router.get("/", include_in_schema=False)
 async def page() -> FileResponse:
-    return FileResponse(STATIC / "index.html", headers={"Content-Security-Policy": PAGE_POLICY})
+    return FileResponse(
+        STATIC / "index.html", headers={"Content-Security-Policy": PAGE_POLICY} | REVALIDATE
+    )

@@ -1,6 +1,5 @@
 """Routes that show and change γ."""
 
-import asyncio
 from typing import Annotated
 
 import numpy as np
@@ -23,7 +22,7 @@ from oodguard.server.protocol.schemas import (
     validated,
     with_fields,
 )
-from oodguard.server.routes.admin import DryRun, acknowledge, admin_routes, read_json
+from oodguard.server.routes.admin import DryRun, admin_routes, change_threshold, read_json
 from oodguard.server.service import service_of
 from oodguard.server.serving.recalibration import MAX_CALIBRATION_UPLOADS, recalibrate
 
@@ -36,14 +35,16 @@ admin_router = admin_routes("threshold")
 @router.get("/threshold")
 def threshold(request: Request) -> ThresholdState:
     """The live γ."""
-    return ThresholdState.of(service_of(request).served.revision)
+    served = service_of(request).served
+    return ThresholdState.of(served.revision, served.guard.outliers)
 
 
 @router.get("/threshold/history", responses=problems(422))
 def history(request: Request, last: Last = None) -> ThresholdHistory:
     """Every revision of γ for this bundle."""
-    revisions = service_of(request).served.threshold.store.history(last)
-    return ThresholdHistory(revisions=[ThresholdState.of(revision) for revision in revisions])
+    served = service_of(request).served
+    revisions, outliers = served.threshold.store.history(last), served.guard.outliers
+    return ThresholdHistory(revisions=[ThresholdState.of(each, outliers) for each in revisions])
 
 
 @router.get("/threshold/histogram")
@@ -77,18 +78,18 @@ async def recalibrate_threshold(request: Request, dry_run: DryRun = False) -> Th
         values = {k: v for k, v in body.fields.items() if v} if is_form else body.json()
         asked = validated(RecalibrateRequest, values, strict=not is_form)
         asked.dry_run |= dry_run
-        change = await asyncio.to_thread(
-            lambda: recalibrate(service.deployment.agreed(), asked, body.files)
+        return await change_threshold(
+            request, lambda served: recalibrate(served, asked, body.files), dry_run=asked.dry_run
         )
-    return acknowledge(request, change, dry_run=asked.dry_run)
 
 
 @admin_router.post("/threshold/rollback", openapi_extra=takes_json(RollbackRequest))
 async def rollback(request: Request, dry_run: DryRun = False) -> ThresholdChange:
     """Return to an earlier revision's γ and scores, recorded as a new revision."""
-    asked, deployment = await read_json(request, RollbackRequest), service_of(request).deployment
+    asked = await read_json(request, RollbackRequest)
     asked.dry_run |= dry_run
-    change = await asyncio.to_thread(
-        lambda: deployment.agreed().threshold.roll_back(asked.revision, asked)
+    return await change_threshold(
+        request,
+        lambda served: served.threshold.roll_back(asked.revision, asked),
+        dry_run=asked.dry_run,
     )
-    return acknowledge(request, change, dry_run=asked.dry_run)

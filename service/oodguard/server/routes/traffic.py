@@ -7,7 +7,13 @@ from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, Field
 
 from oodguard.calibration import Calibration
-from oodguard.server.protocol.schemas import HISTOGRAM_BINS, Interval, ThresholdState, problems
+from oodguard.server.protocol.schemas import (
+    HISTOGRAM_BINS,
+    Interval,
+    OutliersAccepted,
+    ThresholdState,
+    problems,
+)
 from oodguard.server.service import service_of
 
 router = APIRouter(tags=["traffic"], responses=problems(503))
@@ -39,6 +45,7 @@ class RecentTraffic(BaseModel):
 class Preview(BaseModel):
     threshold: float
     reject_rate_interval: Interval
+    outliers_accepted: OutliersAccepted
     recent_ood_rate: float | None = Field(description="What it would reject of recent traffic.")
     revision: int = Field(description="The live one, to send as `expected_revision`.")
 
@@ -54,7 +61,7 @@ def traffic(request: Request) -> RecentTraffic:
     shares = np.bincount(recent["predicted"], minlength=len(labels)) / max(len(recent), 1)
     return RecentTraffic(
         digest=served.guard.bundle.digest,
-        threshold=ThresholdState.of(revision),
+        threshold=ThresholdState.of(revision, served.guard.outliers),
         images=len(recent),
         ood_rate=served.traffic.ood_rate(revision.calibration.threshold),
         scores=np.sort(recent["score"]).tolist(),
@@ -80,10 +87,12 @@ def preview(request: Request, reject_rate: Annotated[float, Query(gt=0, lt=1)]) 
     """The γ that a reject rate would give. It changes nothing, and needs no token."""
     served = service_of(request).served
     has_traffic, revision = len(served.traffic.recent()) > 0, served.revision
-    proposed = Calibration.at_rate(revision.calibration.scores, reject_rate)
+    standing = revision.calibration
+    proposed = Calibration.at_rate(standing.scores, reject_rate, groups=standing.groups)
     return Preview(
         threshold=proposed.threshold,
         reject_rate_interval=proposed.interval(),
+        outliers_accepted=served.guard.outliers.accepted(proposed.threshold),
         recent_ood_rate=served.traffic.ood_rate(proposed.threshold) if has_traffic else None,
         revision=revision.number,
     )

@@ -8,6 +8,7 @@ import numpy as np
 import sqlalchemy as sql
 
 from oodguard.calibration import Calibration
+from oodguard.calibration.error_bound import ANSWER, ErrorBound
 from oodguard.server.state.database import Database
 from oodguard.server.state.tables import revisions
 
@@ -46,6 +47,10 @@ class ThresholdStore:
             by_hand=calibration.by_hand,
             class_counts=revision.class_counts,
             scores=calibration.scores.astype(SCORE_TYPE).tobytes(),
+            group_count=calibration.groups,
+            answers=calibration.errors.answers.tobytes(),
+            max_error=calibration.errors.max_error,
+            min_confidence=calibration.errors.min_confidence,
         )
         return self._database.insert(row)
 
@@ -71,6 +76,11 @@ class ThresholdStore:
 
 def _to_revision(row: sql.Row[Any]) -> Revision:
     scores = np.frombuffer(row.scores, SCORE_TYPE)
-    calibration = Calibration(row.threshold, row.reject_rate, scores, row.confidence, row.by_hand)
+    errors = ErrorBound(
+        np.frombuffer(row.answers or b"", ANSWER), row.max_error, row.min_confidence or 0
+    )
+    calibration = Calibration(
+        row.threshold, row.reject_rate, scores, row.confidence, row.by_hand, row.group_count, errors
+    )
     created_at = datetime.fromisoformat(row.created_at)
     return Revision(row.number, calibration, row.class_counts, row.source, created_at)

@@ -26,6 +26,10 @@ revisions = sql.Table(
     sql.Column("by_hand", sql.Boolean, nullable=False),
     sql.Column("class_counts", sql.JSON),
     sql.Column("scores", sql.LargeBinary, nullable=False),
+    sql.Column("group_count", sql.Integer),
+    sql.Column("answers", sql.LargeBinary),
+    sql.Column("max_error", sql.Double),
+    sql.Column("min_confidence", sql.Double),
 )
 
 swaps = sql.Table(

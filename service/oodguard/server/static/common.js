@@ -62,3 +62,13 @@ export const action = (statusId, handler) => async (event) => {
 };
 
 for (const button of document.querySelectorAll("[data-close]")) button.onclick = () => button.closest("dialog").close();
+
+const OUTLIER_KINDS = {
+  blank: "blank frames",
+  noise: "noise",
+  patterns: "patterns",
+  left_out_classes: "lookalikes (classes left out of a trial fit)",
+  outliers: "your outlier photos",
+};
+export const letsIn = (shares) =>
+  new Intl.ListFormat("en").format(Object.entries(shares).map(([kind, share]) => `${Math.round(100 * share)}% of ${OUTLIER_KINDS[kind] ?? kind}`));

@@ -17,9 +17,13 @@ function outcome({ file, verdict, version, problem }) {
     const detail = `The ${version.startsWith(live.model.digest) ? "threshold" : "model"} has changed since ${file.name} was judged.`;
     return { kind: "outdated", caption: "outdated", headline: "Out of date", detail };
   }
-  const { rejected, label, ood_score, threshold, p_value } = verdict;
+  const { rejected, uncertain, label, ood_score, threshold, p_value } = verdict;
   const detail = `OOD score ${short(ood_score)}, ${rejected ? "at or above" : "below"} the threshold of ${short(threshold)}. ` +
     `About ${percent(p_value)} of familiar photos score this high.`;
+  if (uncertain && !rejected) {
+    const why = " The model is not confident enough of the class to keep to its bound on wrong answers.";
+    return { kind: "uncertain", caption: `${label}?`, headline: `Uncertain: perhaps ${label}`, detail: detail + why, verdict, bars: "Likeliest classes" };
+  }
   return rejected
     ? { kind: "rejected", caption: "rejected", headline: "Rejected: I don't know this", detail, verdict, bars: "Closest known classes" }
     : { kind: "accepted", caption: label, headline: `Accepted: ${label}`, detail, verdict, bars: "Likeliest classes" };

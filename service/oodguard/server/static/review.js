@@ -1,6 +1,6 @@
 // Reviewing kept images: labelling, exporting, discarding, and recalibrating from the sample.
 
-import { Problem, action, byId, counted, element, explain, percent, report, short, write } from "./common.js";
+import { Problem, action, byId, counted, element, explain, letsIn, percent, report, short, write } from "./common.js";
 import { chooseClasses, download } from "./export.js";
 import { changeThreshold, live, onUpdate } from "./live.js";
 import { POOLS, notices, unlabelled } from "./pools.js";
@@ -90,7 +90,8 @@ async function recalibrate() {
   const through = Math.max(...shownIds());
   const effect = await post("review/recalibrate", { through, dry_run: true });
   const question = `Move the threshold from ${short(effect.previous_threshold)} to ${short(effect.threshold)}? ` +
-    `It is set to reject ${percent(effect.reject_rate)} of familiar photos, going by ${counted(effect.n, "image")} of known classes.`;
+    `It is set to reject ${percent(effect.reject_rate)} of familiar photos, going by ${counted(effect.n, "image")} of known classes. ` +
+    `It lets in ${letsIn(effect.outliers_accepted)}.`;
   if (confirm(question)) await changeThreshold(TOOL_STATUS, "review/recalibrate", { through }, effect.revision);
 }
 

@@ -1,6 +1,6 @@
 // The slider, which previews a reject rate before it is applied.
 
-import { action, byId, explain, percent, report, short, write } from "./common.js";
+import { action, byId, explain, letsIn, percent, report, short, write } from "./common.js";
 import { markHistogram } from "./histogram.js";
 import { changeThreshold, live, onUpdate } from "./live.js";
 import { call } from "./server.js";
@@ -10,11 +10,12 @@ const slider = byId("rate");
 // Null while the slider rests at the live rate. Else `{ rate }`, and then `preview` or `problem`.
 let proposal = null;
 
-function describe({ threshold, reject_rate_interval: [low, high] }) {
+function describe({ threshold, reject_rate_interval: [low, high], outliers_accepted }) {
   const { scores } = live.traffic, { confidence } = live.threshold;
   const recent = scores.filter((score) => score >= threshold).length / scores.length;
   return `The threshold would be ${short(threshold)}, and reject ${percent(low)} to ${percent(high)} of familiar photos` +
     (scores.length ? ` and ${percent(recent)} of recent traffic.` : ".") +
+    ` It would let in ${letsIn(outliers_accepted)}.` +
     (confidence ? ` The current one's ${percent(confidence)} confidence would not carry over.` : "");
 }
 
@@ -23,7 +24,10 @@ function render() {
   write("rate-shown", percent(rate));
   byId("apply").disabled = !preview;
   byId("effect").className = `note ${problem ? "failed" : proposal ? "previewing" : ""}`;
-  if (!proposal) write("effect", "Move the slider to preview another threshold. Nothing changes until you apply it.");
+  if (!proposal) {
+    write("effect", `This threshold lets in ${letsIn(live.threshold.outliers_accepted)}. ` +
+      "Move the slider to preview another threshold. Nothing changes until you apply it.");
+  }
   if (preview || problem) write("effect", problem ?? describe(preview));
   markHistogram({ preview });
 }

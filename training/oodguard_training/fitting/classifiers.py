@@ -1,22 +1,18 @@
-"""From `fit`'s options to the network that it guards: a backbone, or the user's classifier."""
+"""A user's own classifier as the network that `fit` guards."""
 
 import copy
-from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor, nn
 
 from oodguard.errors import UsageError
-from oodguard.images import InputSpec, Pixels
-from oodguard_training.fitting.config import PRESETS, FitConfig
-from oodguard_training.models.extractor import FeatureExtractor, export_extractor
-from oodguard_training.models.hooks import tap
+from oodguard.images import Pixels
+from oodguard_training.fitting.config import FitConfig
+from oodguard_training.fitting.source import Source, TorchSource
+from oodguard_training.models.extractor import FeatureExtractor
 from oodguard_training.models.loader import (
     Preprocessing,
-    create_model,
-    logits_of,
     published_preprocessing,
 )
 from oodguard_training.models.normalisation import IMAGENET, Normalisation
@@ -25,79 +21,6 @@ from oodguard_training.models.stages import Taps
 from oodguard_training.models.weights import load_weights
 
 UNPUBLISHED = Preprocessing(IMAGENET, 224, 0, "bilinear")
-
-
-class Source(ABC):
-    is_classifier = True
-    has_gradients = True
-
-    def __init__(self, name: str, config: FitConfig, published: Preprocessing) -> None:
-        self.name, self.config = name, config
-        crop = published.crop if config.crop is None else config.crop
-        interpolation = config.interpolation or published.interpolation
-        side = config.size or published.size
-        self.spec = InputSpec.model_validate(
-            {
-                "height": side,
-                "width": side,
-                "decoding": f"{'crop' if crop else 'stretch'}-{interpolation}-1",
-                "crop": crop or 1,
-            }
-        )
-        told = {"mean": config.mean, "std": config.std, "pixel_max": config.pixel_max}
-        given: dict[str, Any] = {name: value for name, value in told.items() if value is not None}
-        # Preprocessing means are for pixels up to 1, so they do not carry over to another range.
-        base = published.rule if config.pixel_max in (None, 1) else Normalisation()
-        self.rule = replace(base, **given, bgr=config.bgr)
-
-    def prepare(self, class_count: int) -> None:  # noqa: B027 (most sources are ready as made)
-        """Finish loading, now that the number of classes is known."""
-
-    @abstractmethod
-    def classify(self, normalised: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def extractor(self, taps: Taps, samples: Pixels) -> FeatureExtractor: ...
-
-
-class TorchSource(Source):
-    model: nn.Module
-    recipe: dict[str, Any] | None = None
-
-    def classify(self, normalised: Tensor) -> Tensor:
-        return logits_of(self.model.eval()(normalised))
-
-    def extractor(self, taps: Taps, samples: Pixels) -> FeatureExtractor:
-        kind = self.is_classifier
-        network = tap(
-            self.model, self.rule, self.spec, taps, is_classifier=kind, told=self.config.layers
-        )
-        return export_extractor(
-            network, self.spec, samples, is_classifier=kind, model_recipe=self.recipe
-        )
-
-    def _create(self, library: str, name: str, class_count: int) -> None:
-        size = self.spec.height
-        self.recipe = {"library": library, "name": name, "size": size, "class_count": class_count}
-        self.model = create_model(**self.recipe, pretrained=not self.is_classifier)
-
-
-class Backbone(TorchSource):
-    is_classifier = False
-
-    def __init__(self, config: FitConfig) -> None:
-        preset = PRESETS[config.preset]
-        name = config.backbone or preset.backbone
-        published = replace(published_preprocessing("timm", name), crop=0, interpolation="bicubic")
-        sizes = [each.size for each in (preset, PRESETS["best"]) if each.backbone == name]
-        super().__init__(name, config, replace(published, size=(*sizes, published.size)[0]))
-        if config.interpolation is None and not config.crop:
-            self.spec = self.spec.model_copy(update={"decoding": "stretch-mixed-2"})
-        self._create("timm", name, 0)
-
-    def extractor(self, taps: Taps, samples: Pixels) -> FeatureExtractor:
-        # One extractor for most detectors, so that they share their cached features.
-        return super().extractor("detail" if taps == "final" else taps, samples)
 
 
 class NamedClassifier(TorchSource):
@@ -160,12 +83,7 @@ def _refuse_weights(config: FitConfig, kind: str) -> None:
         )
 
 
-def open_source(model: nn.Module | str | Path | None, config: FitConfig) -> Source:
-    if model is None:
-        for name in ("weights", "classes", "expected_accuracy", "layers"):
-            if getattr(config, name) is not None:
-                raise UsageError(f"--{name.replace('_', '-')} goes with --classifier.")
-        return Backbone(config)
+def open_classifier(model: nn.Module | str | Path, config: FitConfig) -> Source:
     if config.backbone is not None:
         raise UsageError("Give --classifier or --backbone, not both.")
     if isinstance(model, nn.Module):
