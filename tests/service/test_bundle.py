@@ -70,17 +70,17 @@ def test_a_folder_that_is_no_bundle_is_never_replaced(tmp_path):
         write_toy_bundle(tmp_path, overwrite=True)
 
 
-@pytest.mark.parametrize("failing", ["fsync", "rename"])
-def test_a_failed_write_leaves_the_old_bundle_and_nothing_else(copy, monkeypatch, failing):
+@pytest.mark.parametrize(("failing", "call"), [("fsync", 2), ("rename", 1), ("replace", 1)])
+def test_a_failed_write_leaves_the_old_bundle_and_nothing_else(copy, monkeypatch, failing, call):
     real, calls = getattr(os, failing), []
 
-    def fail_the_second_call(*arguments):
+    def fail_once(*arguments):
         calls.append(arguments)
-        if len(calls) == 2:
+        if len(calls) == call:
             raise OSError(28, "No space left on device")
         return real(*arguments)
 
-    monkeypatch.setattr(os, failing, fail_the_second_call)
+    monkeypatch.setattr(os, failing, fail_once)
     with pytest.raises(BundleError, match="No space left"):
         write_toy_bundle(copy, scores=SCORES + 1, overwrite=True)
     assert Bundle.open(copy).calibration.scores[0] == 1

@@ -1,16 +1,17 @@
 import inspect
 import math
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load
+from safetensors.torch import load, save
 from torch import nn
 
 from oodguard import Guard
-from oodguard.bundle.files import FEATURES, WEIGHTS
+from oodguard.bundle.files import FEATURES, WEIGHTS, checksum
 from oodguard.errors import BundleError, UsageError
 from oodguard.images import InputSpec, decode
 from oodguard_training import fit
@@ -66,6 +67,28 @@ def test_the_restored_torch_guard_agrees_with_the_graph(fitted):
     restored = restore_guard(guard.bundle)(to_images(torch.from_numpy(pixels)))
     for expected, served in zip(restored, guard.engine.run(pixels), strict=True):
         assert served == pytest.approx(expected.numpy(), rel=1e-3, abs=1e-3)
+
+
+def test_weights_under_the_first_releases_keys_restore_with_its_offsets(fitted, tmp_path):
+    stored = load(fitted.bundle.read(WEIGHTS))
+    assert {"judge.head.weight", "judge.detector.members.process.claims"} < set(stored)
+    assert "judge.detector.members.process.sharpness" in stored
+    stored |= {
+        "judge.levels.levels": torch.ones(3),
+        "judge.allowances.membership": torch.ones(1, 3),
+        "judge.allowances.slope": torch.tensor(1.0),
+        "judge.allowances.allowances": torch.tensor([0.5]),
+    }
+    manifest = fitted.bundle.manifest.model_copy(deep=True)
+    manifest.architecture.arguments["judge"] |= {"levels": True, "allowances": True}
+    manifest.checksums[WEIGHTS] = checksum(save(stored))
+    (tmp_path / WEIGHTS).write_bytes(save(stored))
+    earlier, images = (
+        replace(fitted.bundle, path=tmp_path, manifest=manifest),
+        torch.rand(2, 3, 64, 64),
+    )
+    expected = restore_guard(fitted.bundle)(images)[1] - 1.5
+    assert restore_guard(earlier)(images)[1] == pytest.approx(expected, abs=1e-4)
 
 
 def test_the_bundle_holds_no_path_and_the_report_nothing_from_outside(fitted):

@@ -1,5 +1,6 @@
 """The other side of γ: the reference outliers that it lets in, and when that is too many."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -24,7 +25,7 @@ PHOTO_KINDS = frozenset({LEFT_OUT, OUTLIERS})
 MOST_BLANK_ACCEPTED = 0.1
 # Photos score so near γ that the luck of a small calibration set moves their share this much.
 LARGE_RISE, RISE_BEYOND_LUCK, NEARLY_ALL = 0.15, 0.4, 0.98
-BY_CHANCE, LARGE_SHIFT = 0.01, 0.2
+BY_CHANCE, LARGE_SHIFT, MOST = 0.01, 0.75, 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,32 +96,28 @@ def check_recalibration(
     standing = max(float(at_same_rate), old.threshold if old.reject_rate == rate else -np.inf)
     if new.confidence is not None:  # What `confidence` costs was asked for.
         new = Calibration.at_rate(new.scores, rate)
-    shift = _upward_shift(old, new, standing)
-    cause = (
-        "some of the photos are not of the model's classes, or all are unlike its training photos"
-    )
+    shift, rejected = _upward_shift(old, new), float(np.mean(new.scores >= standing))
+    cause = "some of the photos are of other things, or all are unlike the training photos"
     if shift:
-        cause = f"{rate + shift:.0%} of the photos are rejected today, so {cause}"
+        cause = f"{rejected:.0%} of the photos are rejected today, so {cause}"
     before, after = outliers.accepted(standing), outliers.accepted(new.threshold)
     check_change(before, after, cause, suspects, may_be_luck=not shift)
-    # Synthetic frames lie too far out to show lookalikes getting in.
-    if shift > LARGE_SHIFT and LEFT_OUT not in before:
-        _stop(
-            f"The threshold would rise from {standing:.3g} to {new.threshold:.3g}", cause, suspects
-        )
+    # Synthetic frames lie too far out to show lookalikes getting in, and a lax γ may have let in
+    # most of the left-out classes already.
+    if shift > LARGE_SHIFT and rejected > 2 * rate and after.get(LEFT_OUT, 1) >= MOST:
+        effect = f"The threshold would rise from {standing:.3g} to {new.threshold:.3g}"
+        _stop(effect, cause, suspects)
 
 
-def _upward_shift(old: Calibration, new: Calibration, threshold: float) -> float:
-    """How much more of the new photos than the rate `threshold` rejects; 0 if it may be chance."""
-    from scipy.stats import hypergeom
+def _upward_shift(old: Calibration, new: Calibration) -> float:
+    """The chance that a new photo scores above an old one; 0 if its lead may be luck."""
+    from scipy.special import ndtr
 
-    def rejected(calibration: Calibration) -> tuple[int, int]:
-        count = calibration.groups or len(calibration.scores)
-        return round(count * float(np.mean(calibration.scores >= threshold))), count
-
-    (old_hits, old_count), (hits, count) = rejected(old), rejected(new)
-    p_value = hypergeom.sf(hits - 1, old_count + count, old_hits + hits, count)  # Fisher's test
-    return max(0.0, hits / count - new.reject_rate) if p_value < BY_CHANCE else 0.0
+    ranks = sum(old.scores.searchsorted(new.scores, side) for side in ("left", "right"))
+    area = float(np.mean(ranks)) / (2 * len(old.scores))
+    one, other = (each.groups or len(each.scores) for each in (old, new))
+    spread = math.sqrt((one + other + 1) / (12 * one * other))  # Mann and Whitney's test
+    return area if ndtr((0.5 - area) / spread) < BY_CHANCE else 0.0
 
 
 def _stop(effect: str, cause: str, suspects: Sequence[str]) -> None:

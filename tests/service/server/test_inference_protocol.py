@@ -9,7 +9,7 @@ from tritonclient.utils import InferenceServerException
 from tests.support.pictures import encode, flat, scene
 
 IMAGES = [encode(scene(0, tint=(40, 200, 40)), "JPEG"), flat(190), flat(191)]
-OUTPUTS = ["label", "confidence", "ood_score", "rejected", "p_value"]
+OUTPUTS = ["label", "confidence", "ood_score", "rejected", "p_value", "uncertain"]
 PIXEL = {"datatype": "UINT8", "shape": [1, 1, 1, 3]}
 INFER = "/v2/models/toy/infer"
 

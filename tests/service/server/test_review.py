@@ -196,6 +196,7 @@ def test_replicas_keep_one_pool_while_two_operators_label(start_server, postgres
         saved = pool.map(work, replicas, [rejects, rejects[::-1]], ["Snow", "snow"])
         assert sum(saved) == len(foreign)
         flood.result()
+    wait_until(lambda: 229 in scores(kept(first)[0]))  # Or these could be written last.
     second.predict_all(map(flat, range(230, 256)))
     wait_until(lambda: 255 in scores(kept(first)[0]))
     assert len(kept(first)[0]) <= 30

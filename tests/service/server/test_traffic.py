@@ -39,6 +39,8 @@ def test_drift_shows_in_the_metrics_until_new_images_calibrate(start_server, tmp
     assert alarms(server) == {"scores", "class_mix"}
 
     files = [("images", image) for image in blue]
-    server.admin("recalibrate", files=files, data={"reject_rate": 0.05}).raise_for_status()
+    server.admin(
+        "recalibrate", files=files, data={"reject_rate": 0.05, "force": True}
+    ).raise_for_status()
     wait_until(lambda: alarms(server) == set())
     assert server.http.get("/traffic").json()["classes"][2]["calibration"] == 1

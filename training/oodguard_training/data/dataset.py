@@ -46,6 +46,8 @@ class Dataset:
     findings: list[Finding]
     is_presplit: bool = False
     """Whether `calibration` may not be topped up from `train`."""
+    junk: Sequence[Photo] = ()
+    """What the audit took out of `train`."""
     disagreements: Sequence[Disagreement] = ()
     is_cross_validated: bool = False
     """Whether the calibration photos are the training photos, each scored while left out."""

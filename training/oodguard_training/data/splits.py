@@ -55,7 +55,12 @@ def split(dataset: Dataset, config: BundleConfig, *, may_cross_validate: bool = 
         spare = 0 if dataset.is_presplit else min(len(train) - fewest_train, most - len(val))
         more_groups = fewest - _count_groups(val)
         train, topping = hold_out(
-            train, min(wanted - len(val), spare), config.seed, groups=more_groups, most=spare
+            train,
+            min(wanted - len(val), spare),
+            config.seed,
+            groups=more_groups,
+            most=spare,
+            set_aside=dataset.junk,
         )
         kept = max(wanted, MOST_CALIBRATION_PHOTOS)
         val = hold_out(val, kept, config.seed, groups=fewest, keep_classes=False)[1] + topping
@@ -107,34 +112,36 @@ def hold_out(
     groups: int = 0,
     most: float = math.inf,
     keep_classes: bool = True,
+    set_aside: Sequence[Photo] = (),
 ) -> tuple[list[Photo], list[Photo]]:
     """Split off random whole groups, from each class in proportion; return (rest, held out).
 
     They hold `count` photos and are `groups` in number, if `most` photos allow that. With
-    `keep_classes`, every class keeps a photo.
+    `keep_classes`, every class keeps a photo. Photos that were `set_aside` only keep their places
+    in the shuffle, so that the audit changes the split of the others as little as it can.
     """
     generator = np.random.default_rng(seed)
     # Ordering by content makes the split independent of file names.
-    ordered = sorted(photos, key=lambda photo: photo.digest)
-    ordered = [ordered[index] for index in generator.permutation(len(ordered))]
-    members: dict[int, list[Photo]] = {}
-    for photo in ordered:
-        members.setdefault(photo.group, []).append(photo)
-    candidates = list(members.values())
-    # Else large groups would come first, as one of their photos is likely to.
-    if len(members) < len(ordered):
-        candidates = [candidates[index] for index in generator.permutation(len(candidates))]
-    sizes = Counter(group[0].label for group in candidates)
+    by_content = sorted([*photos, *set_aside], key=lambda photo: photo.digest)
+    shuffled = [by_content[index] for index in generator.permutation(len(by_content))]
+    sizes = Counter(photo.label for photo in shuffled)
     offsets = {label: generator.random() for label in sorted(sizes)}
     seen: Counter[int] = Counter()
-
-    def turn(group: list[Photo]) -> float:
-        seen[label := group[0].label] += 1
-        return (seen[label] - offsets[label]) / sizes[label]
+    turns = {}
+    for photo in shuffled:
+        seen[photo.label] += 1
+        turns[photo] = (seen[photo.label] - offsets[photo.label]) / sizes[photo.label]
+    present = set(photos)
+    ordered = [photo for photo in shuffled if photo in present]
+    members: dict[int, list[Photo]] = {}
+    for photo in by_content:
+        if photo in present:
+            members.setdefault(photo.group, []).append(photo)
 
     held: set[int] = set()
     left, taken = Counter(photo.label for photo in ordered), 0
-    for group in sorted(candidates, key=turn):
+    # A group takes one fixed photo's turn: its earliest would favour large groups.
+    for group in sorted(members.values(), key=lambda group: turns[group[0]]):
         if taken >= count and len(held) >= groups:
             break
         labels = Counter(photo.label for photo in group)

@@ -19,9 +19,9 @@ from oodguard_training.data.splits import group_folds
 from oodguard_training.guards.added_classes import AddedClasses
 from oodguard_training.guards.linear_head import LinearHead
 
-# As shares of a class's median cosine to its mean. A few unrelated photos come as close as the
-# first, so no threshold goes lower, whatever that rejects. Most stay under the second.
-LEAST_TYPICALITY, JUNK_TYPICALITY = 0.4, 0.25
+# As shares of a class's median cosine to its mean. Below the first, foreign photos start to get in,
+# so no threshold goes lower, whatever that rejects. Most of them stay under the second.
+LEAST_TYPICALITY, JUNK_TYPICALITY = 0.5, 0.25
 FOLDS = 4
 GATE = 4  # Times the scores' range from typical to γ, for each unit of log-odds.
 

@@ -55,6 +55,7 @@ class Audit:
             train=[photos[at] for at in range(boundary) if at not in junk],
             calibration=[photos[at] for at in range(boundary, len(photos)) if at not in junk],
             findings=dataset.findings + findings,
+            junk=[photos[at] for at in junk if at < boundary],
             disagreements=disagreements,
         )
 

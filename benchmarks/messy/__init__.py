@@ -1,0 +1,1 @@
+"""How `fit`, `add-class` and recalibration do on folders as people really have them."""
