@@ -21,7 +21,7 @@ CONDITIONS = {
 
 def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("data", type=Path, help="the folder of sets that docs/atom.md lays out")
+    parser.add_argument("data", type=Path, help="the sets that docs/atom-results.md lays out")
     return parser
 
 

@@ -27,7 +27,7 @@ def argument_parser(description: str | None, *, rounds: int) -> argparse.Argumen
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("data", type=absolute, help="the folder of sets that docs/atom.md lays out")
+    parser.add_argument("data", type=absolute, help="the sets that docs/atom-results.md lays out")
     parser.add_argument("--rounds", type=int, default=rounds)
     return parser
 

@@ -65,25 +65,37 @@ def require_answers(count: int, max_error: float, level: float | None) -> None:
 
 
 def least_confidence(accepted: NDArray[np.void], max_error: float, level: float | None) -> float:
+    require_answers(len(accepted), max_error, level)
+    if (cut := _lowest_passing_cut(accepted, max_error, level)) is not None:
+        return cut
+    looser = (percent / 100 for percent in range(int(100 * max_error) + 1, 100))
+    shown = next((e for e in looser if _lowest_passing_cut(accepted, e, level) is not None), None)
+    raise CalibrationError(
+        f"The {len(accepted)} accepted calibration photos, of which {accepted['wrong'].sum()} get "
+        f"the wrong label, cannot show a max_error of {max_error:g}"
+        f"{f', but can show {shown:g}' if shown else ''}. For less, correct any wrong folders, "
+        "give more photos, or fit a more accurate model."
+    )
+
+
+def _lowest_passing_cut(
+    accepted: NDArray[np.void], max_error: float, level: float | None
+) -> float | None:
     from scipy.special import bdtr
 
-    require_answers(count := len(accepted), max_error, level)
     # The cuts lie at ranks that follow from the count alone, so choosing them spends no evidence.
-    cuts = min(MOST_CUTS, 1 + count // answers_needed(max_error, level))
-    while answers_needed(max_error, level, cuts) > count:
-        cuts -= 1
-    ranks = np.linspace(count, answers_needed(max_error, level, cuts), cuts).astype(int)
+    count = len(accepted)
+    cuts = min(MOST_CUTS, 2 + count // (3 * answers_needed(max_error, level)))
+    if answers_needed(max_error, level, cuts) > count:
+        cuts = 1
     confidences = np.sort(accepted["confidence"])[::-1]
-    for rank in ranks:
-        cut = 0.0 if rank == count else math.nextafter(confidences[rank], math.inf)
+    for rank in np.linspace(count, answers_needed(max_error, level, cuts), cuts).astype(int):
+        lower = confidences[confidences < confidences[rank - 1]]
+        cut = math.nextafter(lower[0], math.inf) if len(lower) else 0.0
         wrong = accepted["wrong"][accepted["confidence"] >= cut]
         if bdtr(wrong.sum(), len(wrong), max_error) <= _doubt(level) / cuts:
             return cut
-    raise CalibrationError(
-        f"These photos cannot show a max_error of {max_error:g}: of the {len(wrong)} most "
-        f"confident answers on {count} accepted calibration photos, {wrong.sum()} are wrong. "
-        "Correct any wrong labels, give more photos, or ask for a larger max_error."
-    )
+    return None
 
 
 def answers_of(

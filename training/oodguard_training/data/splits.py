@@ -19,7 +19,7 @@ from oodguard_training.options import BundleConfig
 CALIBRATION_SHARE, LARGEST_CALIBRATION_SHARE = 0.2, 0.4
 MOST_CALIBRATION_PHOTOS = 3000
 FEWEST_TRAINING_PHOTOS, FEWEST_TUNING_PHOTOS = 10, 10
-ANSWERS_TO_SPARE = 4  # Times the fewest that could show `max_error`, so that some may be wrong.
+ANSWERS_TO_SPARE = 10  # Times the fewest that could show `max_error`, so that some may be wrong.
 FEWEST_GROUPS = 2
 # So few val photos move the rate by about a point, which is no reason to refuse a small split.
 SHARED_BY_CHANCE = 0.2

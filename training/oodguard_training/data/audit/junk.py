@@ -18,7 +18,7 @@ Values = NDArray[np.floating]
 BLANK_CONTRAST, BLANK_SHARE_OF_USUAL = 6.0, 0.2  # In grey levels; and of the class's median.
 CORE_SHARE, ROUNDS = 0.8, 3
 NEIGHBOURS, REFERENCE_PHOTOS, ROWS_AT_ONCE = 3, 2048, 4096
-TAIL, CUT_FACTOR, SURELY_FOREIGN, HIGHEST_CUT = 0.1, 0.7, 0.2, 0.35
+TAIL, CUT_FACTOR, SURELY_FOREIGN, HIGHEST_CUT = 0.1, 0.7, 0.2, 0.4
 CLUSTER_TAIL, CLUSTER_FACTOR = 0.08, 1.6
 FEWEST_PHOTOS = 5  # A class with fewer says too little of what is usual for it.
 

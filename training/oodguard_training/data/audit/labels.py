@@ -13,7 +13,7 @@ from oodguard_training.data.splits import NEVER_LEFT_OUT, group_folds
 FOLDS, PENALTY = 5, 2.0
 MOST_FOR_OWN_CLASS, LEAST_LEAD = 0.3, 0.85  # As shares of a class's usual output.
 # A class, or a whole set, that the features cannot tell apart gives no ground to doubt a label.
-LEAST_USUAL_OUTPUT, LEAST_ACCURACY, FEWEST_PHOTOS = 0.3, 0.7, 8
+LEAST_USUAL_OUTPUT, LEAST_ACCURACY, FEWEST_PHOTOS = 0.3, 0.6, 8
 
 
 def find_disagreements(
