@@ -4,7 +4,7 @@
     oodguard fit photos -o models/shop
     python benchmarks/gpu.py models/shop photos
 
-It exits with 1 if a score is further from the CPU's than the bundle's tolerance allows.
+It exits with 1 if more scores stray from the CPU's than the bundle's tolerance explains.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
+from scipy.stats import binom
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -29,6 +30,7 @@ from oodguard_training.tensors import to_images
 
 TARGET, BATCH, ROUNDS, PARITY_PHOTOS = 2, 32, 5, 256
 MOST_BEYOND_TOLERANCE = 0.01  # The tolerance of a lossy graph is four deviations, not a bound.
+FALSE_ALARMS = 0.001
 
 
 class Photos(Dataset[Tensor]):
@@ -58,11 +60,11 @@ def check_parity(guard: Guard, pixels: Pixels) -> bool:
         parts = [guard.engine.run(pixels[at : at + size]) for at in range(0, len(pixels), size)]
         own_logits, own = map(np.concatenate, zip(*parts, strict=True))
         gaps = np.abs(own - scores)
-        beyond = 1 - np.mean(gaps <= tolerance)
+        beyond = np.sum(~(gaps <= tolerance))
         verdicts = np.mean((own >= threshold) != (scores >= threshold))
         labels = np.mean(own_logits.argmax(1) != logits.argmax(1))
-        print(f"| {size} | {gaps.max():.3g} | {beyond:.1%} | {verdicts:.1%} | {labels:.1%} |")
-        passed &= bool(beyond <= MOST_BEYOND_TOLERANCE)
+        print(f"| {size} | {gaps.max():.3g} | {beyond} | {verdicts:.1%} | {labels:.1%} |")
+        passed &= bool(beyond <= binom.isf(FALSE_ALARMS, len(gaps), MOST_BEYOND_TOLERANCE))
     return passed
 
 

@@ -1,6 +1,7 @@
-"""Choosing a graph and a device. CUDA's part is played by the CPU, through the same bindings."""
+"""Choosing a graph and a device. CUDA's part is played by the CPU."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from oodguard import Guard
 from oodguard.bundle.files import MODEL, PROBES
 from oodguard.errors import BundleError, DeviceError
-from oodguard.runtime import sessions
+from oodguard.runtime import cuda_driver, sessions
 from tests.support.pictures import flat
 from tests.support.processes import oodguard
 from tests.support.toy import FINITE_GRAPH, GRAPH, write_toy_bundle
@@ -26,9 +27,8 @@ def off_by(amount):
 
 
 def pretend_cuda(patch):
-    patch.setattr(sessions, "require_cuda", lambda: None)
+    patch.setattr(cuda_driver, "require_cuda", lambda: None)
     patch.setattr(sessions.CudaSession, "provider", sessions.CPU)
-    patch.setattr(sessions.CudaSession, "memory", "cpu")
 
 
 @pytest.fixture
@@ -125,10 +125,60 @@ def test_the_probes_cannot_be_deleted(tmp_path):
 
 
 def test_cuda_that_only_pretends_to_work_is_noticed(toy_bundle, monkeypatch):
-    monkeypatch.setattr(sessions, "require_cuda", lambda: None)
+    monkeypatch.setattr(cuda_driver, "require_cuda", lambda: None)
     monkeypatch.setattr(sessions.CudaSession, "provider", (sessions.CPU, {}))
     with pytest.raises(DeviceError, match="its libraries did not load"):
         Guard.load(toy_bundle, "cuda")
     automatic = Guard.load(toy_bundle, "auto").engine
     assert automatic.device == "cpu"
     assert "CUDA is not usable" in automatic.device_note
+
+
+def test_an_int8_graph_runs_on_the_cpu_unless_cuda_is_demanded(cuda, tmp_path):
+    rounded = FINITE_GRAPH.replace("{10.0}", "{10.0}, float step = {1.0}").replace(
+        "score = Identity(mean)",
+        "whole = QuantizeLinear(mean, step)\n score = DequantizeLinear(whole, step)",
+    )
+    path = write_toy_bundle(tmp_path / "toy", graph=rounded)
+    engine = Guard.load(path).engine
+    assert engine.device == "cpu"
+    assert "is an int8 graph" in engine.device_note
+    assert Guard.load(path, "cuda").engine.device == "cuda"
+
+
+def pretend_driver(patch, version, capability):
+    def write(reference, value):
+        reference._obj.value = value
+
+    driver = Mock()
+    driver.cuInit.return_value = 0
+    driver.cuDriverGetVersion = lambda into: write(into, version)
+    driver.cuDeviceGetAttribute = lambda into, which, _: write(into, capability[which - 75])
+    load = cuda_driver.ctypes.CDLL
+    patch.setattr(
+        cuda_driver.ctypes, "CDLL", lambda name: driver if "libcuda.so" in name else load(name)
+    )
+
+
+needs_cuda_provider = pytest.mark.skipif(
+    cuda_driver.CUDA not in sessions.ort.get_available_providers(), reason="a CPU-only onnxruntime"
+)
+
+
+@needs_cuda_provider
+@pytest.mark.parametrize(
+    ("version", "capability", "reason"),
+    [(12040, (9, 0), "supports CUDA 12.*580"), (13000, (7, 0), "compute capability 7.0")],
+)
+def test_an_old_driver_or_gpu_is_named(toy_bundle, monkeypatch, version, capability, reason):
+    pretend_driver(monkeypatch, version, capability)
+    with pytest.raises(DeviceError, match=reason):
+        Guard.load(toy_bundle, "cuda")
+
+
+@needs_cuda_provider
+def test_missing_cuda_libraries_leave_standard_output_to_the_verdicts(monkeypatch, capfd):
+    pretend_driver(monkeypatch, 13000, (9, 0))
+    monkeypatch.setattr(sessions.ort, "preload_dlls", lambda: print("Failed to load libcublas"))
+    cuda_driver.require_cuda()
+    assert capfd.readouterr().out == ""

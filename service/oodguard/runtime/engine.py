@@ -8,10 +8,13 @@ import numpy as np
 from oodguard.errors import BundleError, DeviceError, UsageError
 from oodguard.images import InputSpec, Pixels
 from oodguard.options import Device
-from oodguard.runtime import sessions
+from oodguard.runtime import cuda_driver, sessions
 from oodguard.runtime.sessions import Floats
 
 __all__ = ["Engine", "Floats", "open_engine"]
+
+# CUDA leaves most of a graph with these to the CPU, with a copy each way at every layer.
+INT8_OPERATORS = (b"QuantizeLinear", b"MatMulInteger")
 
 
 class Engine:
@@ -65,13 +68,17 @@ def open_engine(
     faults = []
     if device != "cpu":
         try:
-            sessions.require_cuda()
+            cuda_driver.require_cuda()
         except Exception as error:
             faults.append(f"CUDA is not usable: {error}.")
         else:
             for name, read in graphs.items():
+                model = read()
+                if device == "auto" and any(operator in model for operator in INT8_OPERATORS):
+                    faults.append(f"{name} is an int8 graph, which suits the CPU better than CUDA.")
+                    continue
                 try:
-                    engine = Engine(read(), spec, "cuda")
+                    engine = Engine(model, spec, "cuda")
                 except DeviceError as error:
                     faults.append(f"{name}: {error}")
                     continue

@@ -2,10 +2,8 @@
 
 import ctypes
 import os
-import sys
 import threading
 import time
-from queue import SimpleQueue
 from typing import Any
 from weakref import WeakSet
 
@@ -14,11 +12,12 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from oodguard.images import Pixels
+from oodguard.runtime.cuda_driver import CUDA
 from oodguard.runtime.machine import usable_cores
 
 Floats = NDArray[np.float32]
 
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+CPU = "CPUExecutionProvider"
 # TF32 is on by default, and would make the single-precision graph as inexact as the half one.
 CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
 # On a CPU only quick graphs gain from batches, so a batch is as many images as fit in this time.
@@ -84,68 +83,25 @@ if hasattr(os, "register_at_fork"):
 
 
 class CudaSession:
-    """Runs padded batches of a few warmed sizes, from buffers that stay on the device."""
+    """Runs batches padded to a few warmed sizes.
+
+    A plain `run` frees the GIL and waits for its own stream alone. Synchronising an I/O binding
+    would hold the GIL and wait for the whole device.
+    """
 
     streams, max_batch = CUDA_STREAMS, BUCKETS[-1]
     provider: Any = (CUDA, CUDA_OPTIONS)
-    memory = "cuda"
 
     def __init__(self, model: bytes, blank: Pixels) -> None:
         self._session, self.output_names = _open(model, self.provider)
-        self._idle: SimpleQueue[dict[int, _Bucket]] = SimpleQueue()
-        for _ in range(self.streams):
-            self._idle.put(
-                {
-                    size: _Bucket(
-                        self._session, self.output_names, blank.repeat(size, 0), self.memory
-                    )
-                    for size in BUCKETS
-                }
-            )
+        for size in BUCKETS:
+            self.run(blank.repeat(size, 0))
 
     def run(self, pixels: Pixels) -> list[Floats]:
-        buckets = self._idle.get()
-        try:
-            return buckets[next(size for size in BUCKETS if size >= len(pixels))].run(pixels)
-        finally:
-            self._idle.put(buckets)
-
-
-class _Bucket:
-    """The bound input and outputs of one batch size, for one run at a time."""
-
-    def __init__(
-        self, session: ort.InferenceSession, outputs: list[str], staging: Pixels, memory: str
-    ) -> None:
-        self._session, self._staging = session, staging
-        self._input = ort.OrtValue.ortvalue_from_numpy(staging, memory)
-        self._binding = session.io_binding()
-        self._binding.bind_ortvalue_input("pixels", self._input)
-        for name in outputs:
-            self._binding.bind_output(name, memory)
-        self.run(staging[:1].copy())
-
-    def run(self, pixels: Pixels) -> list[Floats]:
-        self._staging[: len(pixels)] = pixels
-        self._staging[len(pixels) :] = 0
-        self._input.update_inplace(self._staging)
-        self._binding.synchronize_inputs()
-        self._session.run_with_iobinding(self._binding)
-        self._binding.synchronize_outputs()
-        return [output[: len(pixels)].copy() for output in self._binding.copy_outputs_to_cpu()]
-
-
-def require_cuda() -> None:
-    """Load CUDA's libraries, or raise a RuntimeError with the reason why there is no GPU."""
-    if CUDA not in ort.get_available_providers():
-        raise RuntimeError("this platform's onnxruntime has no CUDA support")
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError as error:
-        raise RuntimeError("no NVIDIA driver was found") from error
-    if driver.cuInit(0) != 0:
-        raise RuntimeError("the NVIDIA driver sees no GPU")
-    ort.preload_dlls()
+        count = len(pixels)
+        if padding := next(size for size in BUCKETS if size >= count) - count:
+            pixels = np.pad(pixels, [(0, padding), (0, 0), (0, 0), (0, 0)])
+        return [rows[:count] for rows in self._session.run(self.output_names, {"pixels": pixels})]
 
 
 def _open(model: bytes, provider: Any, threads: int = 1) -> tuple[ort.InferenceSession, list[str]]:
