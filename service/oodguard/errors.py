@@ -86,6 +86,18 @@ class LetsInTooMuchError(CalibrationError):
     code = "lets_in_too_much"
 
 
+class CannotTeachError(InvalidValueError):
+    """The bundle or its calibration lacks what teaching needs."""
+
+    code = "cannot_teach"
+
+
+class KnownClassError(InvalidValueError):
+    """Examples to reject that look like photos which the model is there to accept."""
+
+    code = "looks_known"
+
+
 class BundleError(UsageError):
     """A bundle that is missing, damaged or in the way."""
 

@@ -52,6 +52,9 @@ class Verdict(BaseModel):
     p_value: float = Field(description="The share of in-distribution images that score higher.")
     model: str
     revision: int
+    taught_example: str | None = Field(
+        None, description="The id of the nearest taught example, if a lesson rejected the image."
+    )
 
 
 class Guard:
@@ -123,15 +126,21 @@ class Guard:
             Prediction(label=self.manifest.classes[index], probability=probability)
             for index, probability in zip(likeliest.tolist(), probabilities, strict=True)
         ]
+        score, example = scored.score, None
+        if calibration.taught:
+            score, example = calibration.taught.judge(
+                scored.embedding, score, calibration.threshold
+            )
         return Verdict(
             label=predictions[0].label,
             confidence=predictions[0].probability,
             predictions=predictions,
-            ood_score=scored.score,
+            ood_score=score,
             threshold=calibration.threshold,
-            rejected=scored.score >= calibration.threshold,
+            rejected=score >= calibration.threshold,
             uncertain=probabilities[0] < calibration.errors.min_confidence,
-            p_value=calibration.p_value(scored.score),
+            p_value=calibration.p_value(score),
             model=self.manifest.name,
             revision=revision,
+            taught_example=example,
         )

@@ -17,8 +17,10 @@ WEIGHTS = "weights.safetensors"
 FEATURES = "features.safetensors"
 ANSWERS = "calibration_answers.npy"
 OUTLIER_SCORES = "outlier_scores.npy"
+LESSONS = "lessons.safetensors"
+TAUGHT_SCORE = "taught_score.safetensors"
 # Older bundles lack these, but one that lists them cannot do without them.
-REQUIRED_IF_LISTED = (PROBES, ANSWERS, OUTLIER_SCORES)
+REQUIRED_IF_LISTED = (PROBES, ANSWERS, OUTLIER_SCORES, LESSONS, TAUGHT_SCORE)
 OPTIONAL = (*REQUIRED_IF_LISTED, CUDA_HALF, WEIGHTS, FEATURES)
 
 

@@ -1,12 +1,13 @@
 """The schema of a bundle's `manifest.json`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, PositiveInt, StringConstraints
 
+from oodguard.calibration import Calibration
 from oodguard.images import InputSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # A bare name, so that a manifest cannot point outside its folder.
 FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
@@ -24,6 +25,18 @@ class CalibrationRecord(_Section):
     class_counts: list[int] | None = Field(None, description="Images predicted as each class.")
     groups: PositiveInt | None = Field(None, description="Set if the n are not independent.")
     max_error: float | None = None
+
+    @classmethod
+    def of(cls, calibration: Calibration, class_counts: list[int] | None) -> Self:
+        return cls(
+            threshold=calibration.threshold,
+            reject_rate=calibration.reject_rate,
+            confidence=calibration.confidence,
+            n=len(calibration.scores),
+            class_counts=class_counts,
+            groups=calibration.groups,
+            max_error=calibration.errors.max_error,
+        )
 
 
 class Architecture(_Section):
@@ -43,7 +56,7 @@ class Probe(_Section):
 
 
 class Manifest(_Section):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 1
     name: str
     classes: list[str] = Field(min_length=1)
     input: InputSpec
@@ -55,3 +68,8 @@ class Manifest(_Section):
     checksums: dict[FileName, str] = Field(description="SHA-256 of each file.")
     architecture: Architecture | None = None
     provenance: dict[str, JsonValue] = Field(description="How the bundle was made.")
+
+
+def format_version(calibration: Calibration) -> Literal[1, 2]:
+    """Format 2 adds lessons. A release that would serve the graph without them refuses it."""
+    return 2 if calibration.taught else 1

@@ -6,7 +6,8 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,16 +17,22 @@ from pydantic import ValidationError
 
 from oodguard.bundle.files import (
     ANSWERS,
+    FEATURES,
     FITTED,
+    LESSONS,
     MANIFEST,
     MODEL,
     REQUIRED_IF_LISTED,
     SCORES,
+    TAUGHT_SCORE,
     checksum,
 )
 from oodguard.bundle.manifest import FORMAT_VERSION, Manifest
 from oodguard.calibration import Calibration
+from oodguard.calibration.embeddings import HeldOutEmbeddings
 from oodguard.calibration.error_bound import ErrorBound
+from oodguard.calibration.packed import Packed, unpack
+from oodguard.calibration.taught import Taught
 from oodguard.errors import BundleError, describe_invalid
 
 _PACKAGE = Path(__file__).parents[1]
@@ -64,7 +71,16 @@ class Bundle:
         if ANSWERS in manifest.checksums:
             answers = _array(_read_verified(path, manifest, ANSWERS))
             calibration = calibration.with_errors(ErrorBound(answers, record.max_error))
+        if LESSONS in manifest.checksums:
+            lessons, score = (_read_verified(path, manifest, n) for n in (LESSONS, TAUGHT_SCORE))
+            calibration = replace(calibration, taught=Taught.from_file(lessons, Packed.of(score)))
         return cls(path, manifest, digest, calibration, frozenset(fitted.tolist()))
+
+    @cached_property
+    def has_held_out_embeddings(self) -> bool:
+        return self.has(FEATURES) and bool(
+            HeldOutEmbeddings.from_arrays(unpack(self.read(FEATURES)))
+        )
 
     def has(self, name: str) -> bool:
         """Files that serving can do without may have been deleted, to save space."""
@@ -94,12 +110,18 @@ def _read_manifest(path: Path) -> tuple[Manifest, str]:
     try:
         document = json.loads(file.read_bytes())
         version = document["format_version"]
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise BundleError(
-                f"{path} has bundle format {version}, and this oodguard reads format "
-                f"{FORMAT_VERSION}: upgrade oodguard."
+                f"{path} has bundle format {version}, and this oodguard reads formats "
+                f"up to {FORMAT_VERSION}: upgrade oodguard."
             )
+        # Files added to a released bundle change no verdict, so they leave its digest, and the
+        # state that is stored under it, as they were.
+        supplements = document.pop("supplements", {})
         manifest = Manifest.model_validate(document)
+        if supplements:
+            checksums = {**supplements, **manifest.checksums}
+            manifest = Manifest.model_validate({**document, "checksums": checksums})
     except ValidationError as error:
         raise BundleError(f"{file} is not valid: {describe_invalid(error.errors())}.") from error
     except (OSError, ValueError, LookupError, TypeError) as error:

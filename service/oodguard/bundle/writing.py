@@ -7,9 +7,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from oodguard.atomic import replacing
-from oodguard.bundle.files import MANIFEST, MODEL, OPTIONAL
+from oodguard.bundle.files import (
+    ANSWERS,
+    LESSONS,
+    MANIFEST,
+    MODEL,
+    OPTIONAL,
+    SCORES,
+    TAUGHT_SCORE,
+    array_file,
+)
 from oodguard.bundle.manifest import Manifest
 from oodguard.bundle.reading import Bundle
+from oodguard.calibration import Calibration
 from oodguard.errors import BundleError
 
 
@@ -23,6 +33,16 @@ def check_destination(path: Path, *, overwrite: bool) -> None:
     parent = next(folder for folder in path.resolve().parents if folder.exists())
     if not (parent.is_dir() and os.access(parent, os.W_OK)):
         raise BundleError(f"{path} cannot be written: {parent} is not a writable folder.")
+
+
+def calibration_files(calibration: Calibration) -> dict[str, bytes]:
+    files = {
+        SCORES: array_file(calibration.scores),
+        ANSWERS: array_file(calibration.errors.answers),
+    }
+    if taught := calibration.taught:
+        files |= {LESSONS: taught.to_file(), TAUGHT_SCORE: taught.packed_score.read()}
+    return files
 
 
 def write_bundle(

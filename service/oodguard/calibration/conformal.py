@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from oodguard.calibration.error_bound import ErrorBound
+from oodguard.calibration.packed import Packed
+from oodguard.calibration.taught import Lesson, Taught
 from oodguard.errors import CalibrationError
 
 INTERVAL_LEVEL = 0.95
@@ -49,7 +51,8 @@ class Calibration:
     """A threshold γ, with the sorted in-distribution scores that give it its meaning.
 
     `groups` is set where the scores are not independent, but come from that many groups of related
-    photos. The rate is then approximate.
+    photos. The rate is then approximate. With lessons, `taught` is part of every score here.
+    `embeddings` are the photos' HeldOutEmbeddings, unless the photos are the bundle's own.
     """
 
     threshold: float
@@ -59,6 +62,8 @@ class Calibration:
     by_hand: bool = False
     groups: int | None = None
     errors: ErrorBound = field(default_factory=ErrorBound)
+    taught: Taught | None = None
+    embeddings: Packed | None = None
 
     @classmethod
     def at_rate(
@@ -70,10 +75,7 @@ class Calibration:
     ) -> Self:
         """Choose the γ that rejects at most `reject_rate` of fresh in-distribution images."""
         ordered = _sorted(scores)
-        rank = threshold_rank(len(ordered), reject_rate, confidence)
-        if groups and confidence is not None:
-            among_groups = threshold_rank(groups, reject_rate, confidence, "groups of photos")
-            rank = max(rank, math.ceil(among_groups * len(ordered) / groups))
+        rank = _rank(len(ordered), reject_rate, confidence, groups)
         threshold = math.nextafter(ordered[rank - 1], math.inf)
         return cls(threshold, reject_rate, ordered, confidence, groups=groups)
 
@@ -84,6 +86,45 @@ class Calibration:
             raise CalibrationError("The threshold must be a finite number.")
         ordered = _sorted(scores)
         return cls(threshold, _p_value(ordered, threshold), ordered, by_hand=True, groups=groups)
+
+    @property
+    def lessons(self) -> tuple[Lesson, ...]:
+        return self.taught.lessons if self.taught else ()
+
+    @property
+    def untaught_scores(self) -> NDArray[np.float64]:
+        return self.taught.photos[0] if self.taught else self.scores
+
+    def with_rate(self, reject_rate: float, confidence: float | None = None) -> Self:
+        """The same photos, lessons and bound on errors, under another promise."""
+        return self._recalibrated(reject_rate, confidence, self.taught)
+
+    def with_threshold(self, threshold: float) -> Self:
+        by_hand = self.at_threshold(self.scores, threshold, self.groups)
+        by_hand = replace(by_hand, taught=self.taught, embeddings=self.embeddings)
+        return by_hand.with_errors(self.errors, strict=False)
+
+    def with_taught(self, taught: Taught | None) -> Self:
+        """Other lessons under the same promise. For a γ set by hand, that is its implied rate."""
+        rate = self.reject_rate
+        if self.by_hand:  # Its rate is a whole number of ranks, which rounding must not lower.
+            rate = min(rate + 1e-12, 1 - 1e-12)
+        return self._recalibrated(rate, self.confidence, taught)
+
+    def untaught(self) -> Self:
+        return self.with_taught(None) if self.taught else self
+
+    def _recalibrated(self, rate: float, confidence: float | None, taught: Taught | None) -> Self:
+        scores, answers = self.untaught_scores, self.errors.answers.copy()
+        if taught:
+            rank = _rank(len(scores), rate, confidence, self.groups)
+            taught = taught.sharing(len(scores) + 1 - rank)
+            scores, answers["score"] = map(taught.combined, (taught.photos, taught.answers))
+        elif self.taught:
+            answers["score"] = self.taught.answers[0]
+        new = self.at_rate(scores, rate, confidence, self.groups)
+        new = replace(new, taught=taught, embeddings=self.embeddings)
+        return new.with_errors(replace(self.errors, answers=answers), strict=False)
 
     def with_errors(self, errors: ErrorBound, *, strict: bool = True) -> Self:
         """Calibrate the least confidence for this γ, which decides the answers that count."""
@@ -113,6 +154,14 @@ def highest_rate(hits: ArrayLike, count: int, doubt: float) -> NDArray[np.float6
     seen = np.asarray(hits)
     bound = betaincinv(seen + 1, np.maximum(count - seen, 1), 1 - doubt)
     return np.where(seen < count, bound, 1.0)
+
+
+def _rank(count: int, reject_rate: float, confidence: float | None, groups: int | None) -> int:
+    rank = threshold_rank(count, reject_rate, confidence)
+    if groups and confidence is not None:
+        among_groups = threshold_rank(groups, reject_rate, confidence, "groups of photos")
+        rank = max(rank, math.ceil(among_groups * count / groups))
+    return rank
 
 
 def _exact(name: str, share: float) -> Fraction:

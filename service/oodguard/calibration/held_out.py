@@ -1,15 +1,16 @@
 """From the guard's outputs on held-out photos to γ."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from oodguard.calibration.conformal import Calibration, images_needed
+from oodguard.calibration.embeddings import NO_FOLD, HeldOutEmbeddings
 from oodguard.calibration.error_bound import ErrorBound, answers_of
 from oodguard.calibration.groups import position_in_group
-from oodguard.calibration.neighbours import Indices
+from oodguard.calibration.neighbours import Indices, Points
 
 UNLABELLED = -1
 
@@ -26,6 +27,8 @@ class HeldOut:
     scores: NDArray[Any]
     labels: Indices
     groups: Indices
+    points: Points | None = None
+    """Their embeddings, if the graph gives any."""
 
     def calibrate(
         self, reject_rate: float, confidence: float | None = None, max_error: float | None = None
@@ -40,6 +43,23 @@ class HeldOut:
         answers = answers_of(self.logits[labelled], self.scores[labelled], self.labels[labelled])
         counts = np.bincount(self.logits[rows].argmax(1), minlength=self.logits.shape[1])
         return calibration.with_errors(ErrorBound(answers, max_error)), counts.tolist()
+
+    def embeddings(
+        self, reject_rate: float, confidence: float | None, folds: Indices | None = None
+    ) -> HeldOutEmbeddings | None:
+        """Line the photos' embeddings up with the scores and answers that `calibrate` gives."""
+        if self.points is None:
+            return None
+        rows = balanced_over_groups(self.groups, images_needed(reject_rate, confidence))
+        by_score = rows[self.scores[rows].argsort()]
+        folds = np.full(len(self.points), NO_FOLD) if folds is None else folds
+        return HeldOutEmbeddings(self.points, folds, by_score, self.answer_rows())
+
+    def under(self, calibration: Calibration) -> Self:
+        """With the scores that its lessons give."""
+        if calibration.taught is None or self.points is None:
+            return self
+        return replace(self, scores=calibration.taught.applied(self.points, self.scores))
 
     def answer_rows(self) -> Indices:
         """One labelled photo of each group, since the bound on errors needs independent ones."""

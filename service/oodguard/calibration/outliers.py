@@ -56,6 +56,13 @@ class ReferenceOutliers:
             for kind, scores in self.scores.items()
         }
 
+    def accepted_by(self, calibration: Calibration) -> dict[str, float]:
+        """Lessons cannot score left-out classes, so under them that share is an upper bound."""
+        scores = dict(self.scores)
+        if taught := calibration.taught:
+            scores |= {kind: taught.combined(pairs) for kind, pairs in taught.outliers.items()}
+        return type(self)(scores).accepted(calibration.threshold)
+
 
 def describe_accepted(accepted: Mapping[str, float]) -> str:
     return ", ".join(f"{share:.0%} of {DESCRIPTIONS.get(k, k)}" for k, share in accepted.items())
@@ -64,7 +71,9 @@ def describe_accepted(accepted: Mapping[str, float]) -> str:
 def check_first(accepted: Mapping[str, float], cause: str, suspects: Sequence[str]) -> None:
     """Stop a new guard that accepts blank frames."""
     if accepted[BLANK] > MOST_BLANK_ACCEPTED:
-        _stop(f"The guard would accept {accepted[BLANK]:.0%} of blank frames", cause, suspects)
+        stop_change(
+            f"The guard would accept {accepted[BLANK]:.0%} of blank frames", cause, suspects
+        )
 
 
 def check_change(
@@ -83,7 +92,7 @@ def check_change(
         if after[kind] - share > (RISE_BEYOND_LUCK if excused else LARGE_RISE):
             rises.append(f"{after[kind]:.0%} of {DESCRIPTIONS.get(kind, kind)} (now {share:.0%})")
     if rises:
-        _stop(f"The guard would accept {' and '.join(rises)}", cause, suspects)
+        stop_change(f"The guard would accept {' and '.join(rises)}", cause, suspects)
 
 
 def check_recalibration(
@@ -106,7 +115,7 @@ def check_recalibration(
     # most of the left-out classes already.
     if shift > LARGE_SHIFT and rejected > 2 * rate and after.get(LEFT_OUT, 1) >= MOST:
         effect = f"The threshold would rise from {standing:.3g} to {new.threshold:.3g}"
-        _stop(effect, cause, suspects)
+        stop_change(effect, cause, suspects)
 
 
 def _upward_shift(old: Calibration, new: Calibration) -> float:
@@ -120,7 +129,7 @@ def _upward_shift(old: Calibration, new: Calibration) -> float:
     return area if ndtr((0.5 - area) / spread) < BY_CHANCE else 0.0
 
 
-def _stop(effect: str, cause: str, suspects: Sequence[str]) -> None:
+def stop_change(effect: str, cause: str, suspects: Sequence[str]) -> None:
     look = f" Look at: {listing(suspects, 10)}." if suspects else ""
     raise LetsInTooMuchError(
         f"Nothing was changed. {effect}. The likely cause: {cause}.{look} "

@@ -12,12 +12,12 @@ from oodguard.cli.predict import predict
 from oodguard.cli.recalibrate import recalibrate
 from oodguard.cli.serve import serve
 from oodguard.cli.swap import swap
+from oodguard.cli.teach import lessons, teach
 from oodguard.errors import OodguardError, UsageError
 from oodguard.text import printable
 
 TRAINING_PACKAGES = frozenset(
-    {"jinja2", "matplotlib", "onnx", "onnxscript", "safetensors", "sklearn", "timm", "torch"}
-    | {"torchvision"}
+    {"jinja2", "matplotlib", "onnx", "onnxscript", "sklearn", "timm", "torch", "torchvision"}
 )
 
 
@@ -59,7 +59,7 @@ def _run() -> None:
 def _build_app() -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_root)
-    own = (serve, predict, recalibrate, swap)
+    own = (serve, predict, recalibrate, swap, teach, lessons)
     for command in own:
         app.command()(command)
     # Serving must not wait for another package's commands, or fail with them.

@@ -1,4 +1,4 @@
-"""The HTTP client behind `oodguard recalibrate` and `oodguard swap`."""
+"""The HTTP client behind the commands that change a running server."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -49,15 +49,29 @@ class AdminClient:
     def recalibrate(self, fields: dict[str, Any], folder: Path | None) -> dict[str, Any]:
         if folder is None:
             return self._call("POST", "/threshold/recalibrate", content=json.dumps(fields))
-        spec = InputSpec.model_validate(self._call("GET", "/model")["input"])
-        files = [("images", upload) for upload in _shrunk_uploads(folder, spec)]
-        return self._call("POST", "/threshold/recalibrate", data=fields, files=files)
+        return self._upload("/threshold/recalibrate", fields, folder)
+
+    def teach(self, fields: dict[str, Any], folder: Path) -> dict[str, Any]:
+        return self._upload("/teach", fields, folder)
+
+    def lessons(self) -> list[dict[str, Any]]:
+        return list(self._call("GET", "/teach")["lessons"])
+
+    def remove_lesson(self, lesson_id: str, *, dry_run: bool) -> dict[str, Any]:
+        if not lesson_id.isalnum():
+            raise UsageError(f"{lesson_id!r} is no lesson's id; `oodguard lessons` lists them.")
+        return self._call("DELETE", f"/teach/{lesson_id}", params={"dry_run": dry_run})
 
     def rollback(self, revision: int, fields: dict[str, Any]) -> dict[str, Any]:
         return self._call("POST", "/threshold/rollback", json={"revision": revision, **fields})
 
     def swap(self, name: str | None, *, dry_run: bool) -> dict[str, Any]:
         return self._call("POST", "/model/swap", json={"bundle": name, "dry_run": dry_run})
+
+    def _upload(self, path: str, fields: dict[str, Any], folder: Path) -> dict[str, Any]:
+        spec = InputSpec.model_validate(self._call("GET", "/model")["input"])
+        files = [("images", upload) for upload in _shrunk_uploads(folder, spec)]
+        return self._call("POST", path, data=fields, files=files)
 
     def _call(self, method: str, path: str, **options: Any) -> dict[str, Any]:
         try:

@@ -18,7 +18,7 @@ Row = dict[str, Any]
 
 CSV_COLUMNS = (
     *("path", "label", "confidence", "ood_score", "threshold", "rejected", "p_value"),
-    *("model", "revision", "error", "uncertain"),
+    *("model", "revision", "error", "uncertain", "taught_example"),
 )
 
 

@@ -17,6 +17,7 @@ from oodguard.server.routes import (
     predict,
     review,
     status,
+    teaching,
     threshold,
     traffic,
 )
@@ -37,7 +38,16 @@ def create_app(service: Service, hosts: AllowedHosts) -> ASGIApp:
     app.add_middleware(ObserveRequests, metrics=service.metrics, hosts=hosts)
     for kind in (OodguardError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, error_response)
-    for routes in (predict, inference_protocol, threshold, traffic, models, review, status):
+    for routes in (
+        predict,
+        inference_protocol,
+        threshold,
+        traffic,
+        models,
+        review,
+        teaching,
+        status,
+    ):
         app.include_router(routes.router)
     app.include_router(threshold.admin_router)
     app.mount("/static", status.PageFiles(directory=status.STATIC))

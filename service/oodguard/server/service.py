@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from functools import partial
 
 from starlette.requests import Request
@@ -90,9 +91,10 @@ class Service:
             else:
                 verdict = guard.verdict(result, revision.calibration, revision.number, top_k)
                 self.metrics.verdict(verdict)
-                served.traffic.add(result.score, result.predicted)
+                served.traffic.add(verdict.ood_score, result.predicted, revision.calibration)
                 if self.collector:
-                    self.collector.offer(guard.bundle, file.name, result, verdict.rejected)
+                    judged = replace(result, score=verdict.ood_score)
+                    self.collector.offer(guard.bundle, file.name, judged, verdict.rejected)
                 outcomes.append(verdict)
         return outcomes
 

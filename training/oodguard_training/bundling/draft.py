@@ -1,6 +1,6 @@
 """A guard that is exported, but not yet calibrated."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,9 +8,11 @@ import onnx
 from torch import nn
 
 from oodguard.bundle import files
+from oodguard.calibration import Calibration
 from oodguard.images import InputSpec, Pixels
 from oodguard.options import Device
 from oodguard.runtime.engine import Floats, open_engine
+from oodguard.teaching.teacher import Teacher
 from oodguard_training.data.loading import run_graph
 from oodguard_training.data.photos import Photo, pixel_batches
 from oodguard_training.export.guard import export_guard
@@ -45,6 +47,10 @@ class Draft:
     outlier_scores: Mapping[str, Floats] = field(default_factory=dict)
     """Of photos that it should reject, by kind. Synthetic frames are added."""
     rejects_far_outliers: bool = True
+    teach: Callable[[Teacher], Calibration] | None = None
+    """Gives the calibration its lessons. It needs the features file."""
+    left_out: Collection[str] = ()
+    """Files that the bundle is to go without."""
 
 
 def export_whole(

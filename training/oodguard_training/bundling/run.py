@@ -10,12 +10,13 @@ import numpy as np
 
 from oodguard.bundle import Bundle, files
 from oodguard.bundle.files import array_file, checksum
-from oodguard.bundle.manifest import Architecture, CalibrationRecord, Manifest
-from oodguard.bundle.writing import write_bundle
+from oodguard.bundle.manifest import Architecture, CalibrationRecord, Manifest, format_version
+from oodguard.bundle.writing import calibration_files, write_bundle
 from oodguard.calibration import Calibration
 from oodguard.calibration.held_out import HeldOut
 from oodguard.calibration.outliers import ReferenceOutliers, check_first
 from oodguard.runtime.engine import Engine
+from oodguard.teaching.sources import teacher_from
 from oodguard.text import printable
 from oodguard_training.bundling.draft import Draft, Outputs, Scorer
 from oodguard_training.bundling.probes import measure_consistency
@@ -36,7 +37,8 @@ Check = Callable[[Mapping[str, float]], None]
 
 def held_out(photos: Sequence[Photo], outputs: Outputs) -> HeldOut:
     names = [short_name(photo.path) for photo in photos]
-    return HeldOut(names, outputs["logits"], outputs["score"], labels_of(photos), groups_of(photos))
+    labels, groups, points = labels_of(photos), groups_of(photos), outputs.get("embedding")
+    return HeldOut(names, outputs["logits"], outputs["score"], labels, groups, points)
 
 
 def finish(
@@ -64,6 +66,7 @@ def finish(
     draft = replace(draft, provenance={**draft.provenance, "seed": config.seed})
     bundle, accepted = write_checked(draft, calibration, counts, check, output, config)
     tested = held_out(dataset.test, score(dataset.test, "Testing")) if dataset.test else None
+    held, tested = held.under(bundle.calibration), tested and tested.under(bundle.calibration)
     summary = Summary(bundle, dataset, held, tested, accepted, selection)
     write_reports(summary)
     return summary
@@ -82,32 +85,29 @@ def write_checked(
     outliers = ReferenceOutliers.of_frames(
         lambda pixels: run_spread(engine, pixels)["score"], draft.spec, **draft.outlier_scores
     )
-    accepted = outliers.accepted(calibration.threshold)
+    if draft.teach:
+        features = draft.files[files.FEATURES]
+        calibration = draft.teach(teacher_from(features, engine, draft.spec, outliers, calibration))
+    accepted = outliers.accepted_by(calibration)
     if not config.force:
         check(accepted)
-    consistency = measure_consistency(engine, draft.spec, calibration.scores, draft.samples)
+    consistency = measure_consistency(
+        engine, draft.spec, calibration.untaught_scores, draft.samples
+    )
     contents = {
-        **draft.files,
+        **{name: content for name, content in draft.files.items() if name not in draft.left_out},
+        **calibration_files(calibration),
         files.PROBES: array_file(consistency.pixels),
-        files.SCORES: array_file(calibration.scores),
-        files.ANSWERS: array_file(calibration.errors.answers),
         files.OUTLIER_SCORES: array_file(outliers.to_array()),
         files.FITTED: array_file(np.unique(np.fromiter(draft.fitted, np.uint64))),
     }
     manifest = Manifest(
+        format_version=format_version(calibration),
         name=printable(output.resolve().name),
         classes=list(draft.classes),
         input=draft.spec,
         method=draft.method,
-        calibration=CalibrationRecord(
-            threshold=calibration.threshold,
-            reject_rate=calibration.reject_rate,
-            confidence=calibration.confidence,
-            n=len(calibration.scores),
-            class_counts=class_counts,
-            groups=calibration.groups,
-            max_error=calibration.errors.max_error,
-        ),
+        calibration=CalibrationRecord.of(calibration, class_counts),
         score_tolerance=consistency.tolerance,
         probes=consistency.probes,
         cuda_variants=[files.CUDA_HALF] if files.CUDA_HALF in contents else [],

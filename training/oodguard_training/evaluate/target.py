@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from oodguard.bundle.files import WEIGHTS
@@ -29,7 +30,10 @@ def build_target(
     engine, spec = guard.engine, guard.manifest.input
 
     def served(images: Tensor) -> Tensor:
-        scores = run_spread(engine, to_pixels(images))["score"]
+        outputs = run_spread(engine, to_pixels(images))
+        scores: NDArray[np.floating] = outputs["score"]
+        if taught := guard.calibration.taught:
+            scores = taught.applied(outputs["embedding"], scores)
         if not np.isfinite(scores).all():
             raise ScoreError("The model gave an attacked image a score that is not finite.")
         # In double precision, because a threshold may lie between two single-precision scores.

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +11,21 @@ import numpy as np
 import onnx
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from oodguard.bundle import Bundle, files
 from oodguard.bundle.writing import check_destination
 from oodguard.calibration import Calibration, images_needed
+from oodguard.calibration.embeddings import Bank
 from oodguard.calibration.error_bound import ErrorBound, answers_of
 from oodguard.calibration.groups import position_in_group
-from oodguard.calibration.neighbours import Indices
+from oodguard.calibration.neighbours import Indices, Points
 from oodguard.calibration.outliers import LEFT_OUT, OUTLIERS, check_change, describe_accepted
+from oodguard.calibration.taught import TAUGHT_SHARE
 from oodguard.errors import UsageError, listing
 from oodguard.guard import Guard
 from oodguard.images import Pixels
 from oodguard.runtime.engine import Engine, Floats
+from oodguard.teaching.teacher import example_embeddings
 from oodguard_training.bundling.draft import SAMPLES, Draft
 from oodguard_training.bundling.report import write_findings
 from oodguard_training.bundling.run import write_checked
@@ -39,12 +42,14 @@ from oodguard_training.data.photos import (
     pixels_of,
     short_name,
 )
+from oodguard_training.data.splits import group_folds
 from oodguard_training.export.editing import chain
 from oodguard_training.export.guard import EXACT, OUTPUTS, as_outputs, check_graph, checking_batch
 from oodguard_training.export.tracing import trace
 from oodguard_training.fitting.config import AddClassConfig
 from oodguard_training.fitting.incremental import IncrementalState
-from oodguard_training.fitting.new_classes import find_junk, fit_new_classes
+from oodguard_training.fitting.lessons import keep_lessons
+from oodguard_training.fitting.new_classes import FOLDS, find_junk, fit_new_classes
 from oodguard_training.guards.added_classes import AddedClasses
 from oodguard_training.guards.weights import read_weights, weights_file
 from oodguard_training.options import Folder
@@ -66,9 +71,11 @@ class Addition:
     new_accuracy: float
     new_rejected: float
     outliers_accepted: dict[str, float]
+    dropped_examples: list[str]
+    """The ids of the taught examples that a new class accepts."""
 
     def lines(self) -> list[str]:
-        bundle = self.bundle
+        bundle, dropped = self.bundle, listing(self.dropped_examples, 10)
         return aligned(
             [
                 ("Bundle", f"{bundle.path}, with {len(bundle.manifest.classes)} classes"),
@@ -84,6 +91,7 @@ class Addition:
                     f"about {self.new_accuracy:.1%} right and {self.new_rejected:.1%} rejected, by "
                     "cross-validation",
                 ),
+                ("Untaught", dropped and f"{dropped}: these examples are of a new class"),
                 ("Threshold", f"{bundle.calibration.threshold:.6g}"),
                 (
                     "Lets in",
@@ -101,7 +109,8 @@ def add_class(
     """Add the classes in `data` (class/image, or one class's images) to a copy of `bundle`."""
     old, output = Bundle.open(bundle), Path(output)
     check_destination(output, overwrite=config.overwrite)
-    arguments, manifest, standing = _architecture_of(old), old.manifest, old.calibration
+    arguments, manifest = _architecture_of(old), old.manifest
+    standing = old.calibration.untaught()
     rate = standing.reject_rate if config.reject_rate is None else config.reject_rate
     calibration = Calibration.at_rate(standing.scores, rate, standing.confidence, standing.groups)
     dataset = read_dataset(Path(data), manifest.input)
@@ -126,29 +135,33 @@ def add_class(
     points, logits, scores = (outputs[name][~junk] for name in ("embedding", "logits", "score"))
 
     state = IncrementalState.from_file(old.read(files.FEATURES), points.shape[1])
-    new = fit_new_classes(state.bank, points, labels, groups, torch.from_numpy(scores), calibration)
+    # Lessons will take their share of the new classes' reject rate too.
+    own = replace(
+        calibration, reject_rate=rate * (1 - TAUGHT_SHARE * bool(old.calibration.lessons))
+    )
+    bank = torch.from_numpy(state.bank.points)
+    new = fit_new_classes(bank, points, labels, groups, torch.from_numpy(scores), own)
     logits = np.hstack([logits, logits.max(1, keepdims=True) + new.log_odds.numpy()])
     labels = labels + len(manifest.classes)
     independent = position_in_group(groups) == 0
-    answers, answered = (
-        _answers_after(standing.errors.answers, state.answered, new.module),
-        state.answered,
-    )
-    if len(answers):  # The new classes' answers alone would not speak for the old ones.
-        answers = np.append(answers, answers_of(logits, new.scores.numpy(), labels)[independent])
-        answered = torch.cat([answered, torch.from_numpy(points[independent])])
+    folds = group_folds(labels, groups, FOLDS)
+    answers, held_out = standing.errors.answers[:0], state.held_out
+    # The new classes' answers alone would not speak for the old ones.
+    if held_out and len(held_out.answer_rows):
+        answered = held_out.points[held_out.answer_rows].astype(np.float32)
+        answers = np.append(
+            _answers_after(standing.errors.answers, answered, new.module),
+            answers_of(logits, new.scores.numpy(), labels)[independent],
+        )
+        held_out = held_out.with_answers(points[independent], folds[independent])
     max_error = standing.errors.max_error if config.max_error is None else config.max_error
     calibration = calibration.with_errors(ErrorBound(answers, max_error))
 
     say("Joining the new classes to the graph, and checking it against torch")
     samples = pixels_of(photos[:SAMPLES], manifest.input)
     contents = _graphs(old, new.module, checking_batch(samples))
-    contents[files.FEATURES] = replace(
-        state,
-        bank=torch.cat([state.bank, torch.from_numpy(points)]),
-        labels=torch.cat([state.labels, torch.from_numpy(labels)]),
-        answered=answered,
-    ).to_file()
+    grown = state.bank.joined(Bank(points, labels, folds))
+    contents[files.FEATURES] = replace(state, bank=grown, held_out=held_out).to_file()
     additions = arguments.get("additions", 0)
     if old.has(files.WEIGHTS):
         weights = read_weights(old) | new.module.state_dict(prefix=f"additions.{additions}.")
@@ -159,6 +172,8 @@ def add_class(
         references[OUTLIERS] = _scores_after(
             guard.outliers.scores[OUTLIERS], state.outliers, new.module
         )
+    examples = example_embeddings(old.calibration)
+    still_foreign = _not_taken_by(new.module, examples, calibration.threshold)
     earlier = manifest.provenance.get("added_classes")
     draft = Draft(
         contents,
@@ -178,21 +193,26 @@ def add_class(
         fitted={*old.fitted, *digests_of(photos)},
         samples=samples,
         outlier_scores=references,
+        teach=partial(keep_lessons, old.calibration, still_foreign) if examples else None,
     )
 
     def check(accepted: Mapping[str, float]) -> None:
         cause = "the new photos are of that kind, or too varied to be a class"
         suspects = [short_name(photos[at].path) for at in new.scores.argsort(descending=True)[:10]]
-        check_change(guard.outliers.accepted(calibration.threshold), accepted, cause, suspects)
+        before = guard.outliers.accepted_by(old.calibration.with_rate(rate, standing.confidence))
+        check_change(before, accepted, cause, suspects)
 
     counts = _class_counts(old, state, logits)
     written, accepted = write_checked(draft, calibration, counts, check, output, config)
     write_findings(beside(written, "audit.csv"), findings)
     accuracy = float(np.mean(logits.argmax(1) == labels))
     rejected = float((new.scores >= calibration.threshold).float().mean())
-    return Addition(
-        written, added, len(photos), findings, new.old_relabelled, accuracy, rejected, accepted
-    )
+    if (taught := written.calibration.taught) and len(answers):
+        new_scores = taught.combined(taught.answers)[-independent.sum() :]
+        rejected = float(np.mean(new_scores >= written.calibration.threshold))
+    figures = (new.old_relabelled, accuracy, rejected, accepted)
+    dropped = [example for example in examples if example not in still_foreign]
+    return Addition(written, added, len(photos), findings, *figures, dropped)
 
 
 def _architecture_of(bundle: Bundle) -> dict[str, Any]:
@@ -261,7 +281,19 @@ def _graphs(old: Bundle, module: AddedClasses, samples: Pixels) -> dict[str, byt
     return graphs
 
 
-def _scores_after(scores: NDArray[Any], embeddings: Tensor, module: AddedClasses) -> Floats:
+def _not_taken_by(
+    module: AddedClasses, examples: Mapping[str, Points], threshold: float
+) -> set[str]:
+    """The taught examples that no new class accepts."""
+    return {
+        name
+        for name, point in examples.items()
+        if _scores_after(np.array([np.inf]), point[None], module).item() >= threshold
+    }
+
+
+def _scores_after(scores: NDArray[Any], points: Points, module: AddedClasses) -> Floats:
+    embeddings = torch.from_numpy(points)
     log_odds = module.log_odds(embeddings)
     return module.lowered(
         torch.tensor(scores.tolist()), log_odds, embeddings @ module.means
@@ -269,12 +301,12 @@ def _scores_after(scores: NDArray[Any], embeddings: Tensor, module: AddedClasses
 
 
 def _answers_after(
-    answers: NDArray[np.void], embeddings: Tensor, module: AddedClasses
+    answers: NDArray[np.void], points: Points, module: AddedClasses
 ) -> NDArray[np.void]:
     """The old photos' answers, as the new bundle would give them."""
-    odds, after = module.log_odds(embeddings).double().exp().numpy(), answers.copy()
+    odds, after = module.log_odds(torch.from_numpy(points)).double().exp().numpy(), answers.copy()
     top = answers["confidence"]
-    after["score"] = _scores_after(answers["score"], embeddings, module)
+    after["score"] = _scores_after(answers["score"], points, module)
     after["confidence"] = top * odds.max(1, initial=1) / (1 + top * odds.sum(1))
     after["wrong"] |= (odds > 1).any(1)
     return after
@@ -284,7 +316,7 @@ def _class_counts(old: Bundle, state: IncrementalState, logits: Floats) -> list[
     """The mix to expect: the new classes in the proportion that their photos have to the old."""
     counts, share = old.manifest.calibration.class_counts, 1.0
     if counts is None:
-        counts = state.labels.bincount().tolist()
+        counts = np.bincount(state.bank.labels).tolist()
     else:
         share = min(1.0, sum(counts) / max(len(old.fitted), 1))
     predicted = np.bincount(logits.argmax(1), minlength=logits.shape[1])

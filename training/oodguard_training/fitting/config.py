@@ -39,7 +39,7 @@ class FitConfig(BundleConfig):
     size: int | None = option(None, "The input's side, in pixels.", least=8, most=2048)
     detector: str = option("auto", f"{', '.join(DETECTORS)}.")
     outliers: Folder | None = option(
-        None, "Photos of other things, to tune against.", metavar="DIR"
+        None, "Photos of things to reject; a handful will do.", metavar="DIR"
     )
     per_class: bool = option(False, "Even out the reject rate between classes.")
     exact: bool = option(False, "Take no lossy step for speed, such as int8.")

@@ -20,6 +20,8 @@ from oodguard.errors import UsageError
 from oodguard.folders import find_images
 from oodguard.images import Pixels
 from oodguard.runtime.engine import Floats
+from oodguard.teaching.offline import write_examples_table
+from oodguard.teaching.teacher import MOST_EXAMPLES
 from oodguard_training.bundling.draft import SAMPLES, Draft, Graphs, export_whole
 from oodguard_training.bundling.run import finish, held_out
 from oodguard_training.bundling.summary import Summary
@@ -28,7 +30,7 @@ from oodguard_training.data.audit.embedding import general_features
 from oodguard_training.data.dataset import Dataset, read_dataset
 from oodguard_training.data.feature_cache import default_cache
 from oodguard_training.data.photos import Photo, digests_of, labels_of, pixels_of
-from oodguard_training.data.pools import read_outliers
+from oodguard_training.data.pools import Outliers, read_outliers
 from oodguard_training.data.splits import hold_out, set_tuning_aside, split
 from oodguard_training.detectors.base import Needs, detector_class
 from oodguard_training.export.editing import store_in_half
@@ -41,6 +43,7 @@ from oodguard_training.fitting.extraction import FeatureRunner
 from oodguard_training.fitting.incremental import IncrementalState
 from oodguard_training.fitting.joining import join
 from oodguard_training.fitting.learning import learn
+from oodguard_training.fitting.lessons import OutlierLesson, examples_of
 from oodguard_training.fitting.sanity import CHECKED_PHOTOS, check_classifier
 from oodguard_training.fitting.shortcuts import faster_extractors
 from oodguard_training.fitting.source import Source
@@ -101,7 +104,12 @@ def _fit(model: Model, data: Path, output: Path, config: FitConfig) -> Summary:
     if config.outliers is not None and not pool:
         raise UsageError(f"There are no images in {config.outliers}.")
     pool = random.Random(0).sample(pool, min(len(pool), MOST_OUTLIERS))
-    outliers = read_outliers(pool, source.spec, dataset, FEWEST_OUTLIERS)
+    is_lesson = needs.outliers == "features" and 0 < len(pool) <= MOST_EXAMPLES
+    outliers = read_outliers(pool, source.spec, dataset, 1 if is_lesson else FEWEST_OUTLIERS)
+    examples: list[Photo] = []
+    if is_lesson:  # So few do far more as a lesson than as a member of the detector.
+        examples = sorted({*outliers.fitted, *outliers.reference}, key=lambda photo: photo.path)
+        outliers = Outliers([], [])
 
     # The audit needs features, so the graph is chosen on a first split that knows of no groups.
     exporting, auditing = Stopwatch(), Stopwatch()
@@ -127,14 +135,20 @@ def _fit(model: Model, data: Path, output: Path, config: FitConfig) -> Summary:
         graphs = _export(source, runner.as_shipped(), head, samples)
     outputs = cross_validated or graphs.score(dataset.calibration, "Calibrating")
     held, contents = held_out(dataset.calibration, outputs), dict(graphs.files)
-    foreign = graphs.score(outliers.reference, "Scoring outliers") if pool else {}
+    foreign = graphs.score(outliers.reference, "Scoring outliers") if outliers.reference else {}
     if not config.serving_only and extractor.network and extractor.model_recipe:
         state = FeatureGuard(extractor.network, head).state_dict()
         contents[files.WEIGHTS] = weights_file(state, half=config.half)
-    if not config.serving_only and "embedding" in outputs:
-        bank, answered = runner.embeddings(dataset.train), outputs["embedding"][held.answer_rows()]
-        arrays = (bank, labels_of(dataset.train), answered, foreign.get("embedding", bank[:0]))
-        contents[files.FEATURES] = IncrementalState(*map(torch.from_numpy, arrays)).to_file()
+    if "embedding" in outputs and (examples or not config.serving_only):
+        bank = runner.embeddings(dataset.train)
+        kept = IncrementalState.of_fit(
+            dataset, bank, held, foreign.get("embedding", bank[:0]), config
+        )
+        contents[files.FEATURES] = kept.to_file()
+    lesson = None
+    if examples:
+        scored = graphs.score(examples, "Scoring outliers")
+        lesson = OutlierLesson(examples_of(examples, scored, dataset.classes), config.force)
 
     draft = Draft(
         contents,
@@ -167,8 +181,12 @@ def _fit(model: Model, data: Path, output: Path, config: FitConfig) -> Summary:
             OUTLIERS: foreign.get("score", np.zeros(0, "f4")),
         },
         rejects_far_outliers=head.detector.rejects_far_outliers,
+        teach=lesson,
+        left_out=[files.FEATURES] if config.serving_only else [],
     )
     summary = finish(draft, dataset, held, graphs.score, output, config, head.detector.selection)
+    if lesson:
+        write_examples_table(summary.bundle, lesson.taught)
     say(f"Exporting took {exporting.seconds:.1f} s, and the audit {auditing.seconds:.1f} s")
     return summary
 

@@ -9,6 +9,7 @@ from oodguard_training.detectors.base import Features
 from oodguard_training.guards.added_classes import AddedClasses
 from oodguard_training.guards.base import Stages, TorchGuard
 from oodguard_training.guards.scoring_head import ScoringHead
+from oodguard_training.guards.taught import TaughtHead
 from oodguard_training.models.hooks import TappedNetwork, tap
 from oodguard_training.models.loader import create_model
 from oodguard_training.models.normalisation import Normalisation
@@ -21,6 +22,7 @@ class FeatureGuard(TorchGuard):
         super().__init__()
         self.network, self.scoring_head = network, scoring_head
         self.additions = nn.ModuleList(AddedClasses() for _ in range(additions))
+        self.taught: TaughtHead | None = None
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         features = self.features(images)
@@ -28,7 +30,8 @@ class FeatureGuard(TorchGuard):
         outputs = self.scoring_head.outputs(features, score)
         for addition in self.additions:
             outputs = addition(*outputs)
-        return outputs[:2]
+        logits, score, embedding = outputs
+        return logits, self.taught(score, embedding) if self.taught else score
 
     def features(self, images: Tensor) -> Features:
         # In parts, so that an early layer's gradient does not run through the later ones.

@@ -11,6 +11,7 @@ from oodguard.bundle import Bundle
 from oodguard.bundle.files import WEIGHTS
 from oodguard.errors import BundleError, UsageError
 from oodguard_training.guards.base import TorchGuard
+from oodguard_training.guards.taught import TaughtHead
 
 # A manifest picks from this table, so a bundle can never name code to run.
 BUILDERS = {
@@ -58,6 +59,8 @@ def restore_guard(bundle: Bundle) -> TorchGuard:
         raise BundleError(f"The network {architecture.builder!r} is unknown: upgrade oodguard.")
     guard: TorchGuard = resolve_name(BUILDERS[architecture.builder])(**architecture.arguments)
     guard.load_state_dict(read_weights(bundle))
+    if bundle.calibration.taught:
+        guard.taught = TaughtHead(bundle.calibration.taught)
     return guard.eval().requires_grad_(False)
 
 

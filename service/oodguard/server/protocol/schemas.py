@@ -58,6 +58,7 @@ class ThresholdState(BaseModel):
     max_error: float | None = Field(description="The most wrong among answers that are acted on.")
     min_confidence: float = Field(description="A verdict below this is `uncertain`.")
     uncertain_rate: float | None = Field(description="Of the accepted calibration photos.")
+    lessons: list[str] = Field(description="The ids of the lessons in force.")
     source: str
     created_at: datetime
 
@@ -72,10 +73,11 @@ class ThresholdState(BaseModel):
             n=len(calibration.scores),
             reject_rate_interval=calibration.interval(),
             groups=calibration.groups,
-            outliers_accepted=outliers.accepted(calibration.threshold),
+            outliers_accepted=outliers.accepted_by(calibration),
             max_error=calibration.errors.max_error,
             min_confidence=calibration.errors.min_confidence,
             uncertain_rate=calibration.errors.uncertain_share(calibration.threshold),
+            lessons=[lesson.id for lesson in calibration.lessons],
             source=revision.source,
             created_at=revision.created_at,
             **more,
@@ -108,6 +110,7 @@ class ModelInfo(Manifest):
     device_note: str | None = Field(description="Why `auto` did not get CUDA.")
     limits: dict[str, int]
     review: bool = Field(description="Whether images are kept for review.")
+    cannot_teach: str | None = Field(description="What teaching lacks, and how to get it.")
 
 
 class AdminRequest(BaseModel):

@@ -51,6 +51,10 @@ class Body:
         _check_length(len(self.raw or b""), SMALL_BODY_BYTES)
         return parse_object(self.raw or b"")
 
+    def options(self) -> dict[str, Any]:
+        """The JSON, or a form's fields, less those that a browser sends though left blank."""
+        return {k: v for k, v in self.fields.items() if v} if self.raw is None else self.json()
+
     async def parse(self, parser: Callable[[], Parsed]) -> Parsed:
         """Call `parser`: off the event loop, unless the body is small."""
         if len(self.raw or b"") <= SMALL_BODY_BYTES:

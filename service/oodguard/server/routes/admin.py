@@ -44,12 +44,12 @@ async def change_threshold(
     def made() -> ThresholdChange:
         served = service_of(request).deployment.agreed()
         change, outliers = make(served), served.guard.outliers
-        previous = change.before.calibration.threshold
+        previous = change.before.calibration
         return ThresholdChange.of(
             change.after,
             outliers,
-            previous_threshold=previous,
-            previous_outliers_accepted=outliers.accepted(previous),
+            previous_threshold=previous.threshold,
+            previous_outliers_accepted=outliers.accepted_by(previous),
             dry_run=dry_run,
         )
 

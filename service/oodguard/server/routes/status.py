@@ -13,6 +13,7 @@ from oodguard.images import MAX_DECODED_PIXELS, MAX_IMAGE_BYTES
 from oodguard.server.protocol.schemas import ModelInfo, problems
 from oodguard.server.protocol.uploads import MAX_REQUEST_BYTES
 from oodguard.server.service import service_of
+from oodguard.teaching.sources import why_not_teachable
 
 STATIC = Path(__file__).parents[1] / "static"
 PAGE_POLICY = "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'"
@@ -32,10 +33,11 @@ router = APIRouter(tags=["status"])
 
 
 @router.get("/model", responses=problems(503))
-async def model(request: Request) -> ModelInfo:
+def model(request: Request) -> ModelInfo:
     """The bundle's manifest, the device in use, and the limits on requests."""
     service = service_of(request)
-    guard = service.served.guard
+    served = service.served
+    guard = served.guard
     return ModelInfo(
         **dict(guard.manifest),
         digest=guard.bundle.digest,
@@ -49,6 +51,7 @@ async def model(request: Request) -> ModelInfo:
             "batch_files": service.max_batch,
         },
         review=service.settings.review,
+        cannot_teach=why_not_teachable(guard, served.revision.calibration),
     )
 
 

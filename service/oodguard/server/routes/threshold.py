@@ -73,10 +73,7 @@ async def recalibrate_threshold(request: Request, dry_run: DryRun = False) -> Th
     """Set γ from a reject rate, by hand, or from uploaded in-distribution images."""
     service = service_of(request)
     async with service.body(request, max_files=MAX_CALIBRATION_UPLOADS) as body:
-        is_form = body.raw is None
-        # Browsers send the fields that were left blank.
-        values = {k: v for k, v in body.fields.items() if v} if is_form else body.json()
-        asked = validated(RecalibrateRequest, values, strict=not is_form)
+        asked = validated(RecalibrateRequest, body.options(), strict=body.raw is not None)
         asked.dry_run |= dry_run
         return await change_threshold(
             request, lambda served: recalibrate(served, asked, body.files), dry_run=asked.dry_run

@@ -6,7 +6,6 @@ import numpy as np
 from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, Field
 
-from oodguard.calibration import Calibration
 from oodguard.server.protocol.schemas import (
     HISTOGRAM_BINS,
     Interval,
@@ -87,12 +86,11 @@ def preview(request: Request, reject_rate: Annotated[float, Query(gt=0, lt=1)]) 
     """The γ that a reject rate would give. It changes nothing, and needs no token."""
     served = service_of(request).served
     has_traffic, revision = len(served.traffic.recent()) > 0, served.revision
-    standing = revision.calibration
-    proposed = Calibration.at_rate(standing.scores, reject_rate, groups=standing.groups)
+    proposed = revision.calibration.with_rate(reject_rate)
     return Preview(
         threshold=proposed.threshold,
         reject_rate_interval=proposed.interval(),
-        outliers_accepted=served.guard.outliers.accepted(proposed.threshold),
+        outliers_accepted=served.guard.outliers.accepted_by(proposed),
         recent_ood_rate=served.traffic.ood_rate(proposed.threshold) if has_traffic else None,
         revision=revision.number,
     )

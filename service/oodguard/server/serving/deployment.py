@@ -16,11 +16,13 @@ from oodguard.guard import Guard
 from oodguard.server.monitoring.logs import log
 from oodguard.server.monitoring.metrics import Metrics
 from oodguard.server.serving.dispatch import Dispatcher
+from oodguard.server.serving.lessons import LiveLessons
 from oodguard.server.serving.models_folder import open_named, open_swapped
 from oodguard.server.serving.thresholds import LiveThreshold
 from oodguard.server.serving.traffic import Traffic
 from oodguard.server.settings import Settings
 from oodguard.server.state.database import Database, in_turn
+from oodguard.server.state.examples import ExampleStore
 from oodguard.server.state.histories import Histories
 from oodguard.server.state.revisions import Revision
 from oodguard.server.state.shipped_copy import ShippedCopy
@@ -37,6 +39,7 @@ class Served:
     threshold: LiveThreshold
     traffic: Traffic
     dispatcher: Dispatcher
+    lessons: LiveLessons
 
     @property
     def revision(self) -> Revision:
@@ -107,11 +110,18 @@ class Deployment:
             models = self._settings.models
             guard = self.started if folder is None else self._load(open_named(models, folder))
             before, after = self.current, self._at_stored_threshold(guard, dry_run=dry_run)
+            # A replica that could not follow the last swap does not know the live lessons.
+            carries = self.ready and self._wanted().digest == before.guard.bundle.digest
+            if carries:
+                after.lessons.take_over(before.lessons, dry_run=dry_run)
             if not dry_run:
                 if folder is None and self._copy:
                     self._copy.discard_unless(guard.bundle.digest)
                 self._swaps.record(Choice(folder, guard.bundle.digest, _storable(models)))
                 self._install(after)
+                if carries:  # Another replica may have taught one meanwhile.
+                    with suppress(OodguardError):
+                        after.lessons.take_over(before.lessons, dry_run=False)
             return before, after
 
     def _wanted(self) -> Choice:
@@ -182,7 +192,8 @@ class Deployment:
 
     def _served(self, guard: Guard, history: str) -> Served:
         threshold = LiveThreshold(self._database, guard.bundle, history)
-        return Served(guard, threshold, Traffic(), Dispatcher(guard))
+        lessons = LiveLessons(guard, threshold, ExampleStore(self._database))
+        return Served(guard, threshold, Traffic(), Dispatcher(guard), lessons)
 
 
 def _storable(folder: Path) -> str | None:

@@ -1,6 +1,6 @@
 """A request for a new γ, checked and carried out. It blocks, so run it off the event loop."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -21,6 +21,8 @@ from oodguard.server.protocol.uploads import NamedFile
 from oodguard.server.serving.deployment import Served
 from oodguard.server.serving.thresholds import Change
 from oodguard.server.state.revisions import Revision
+from oodguard.teaching.recalibration import check_lessons_hold, succeed
+from oodguard.teaching.teacher import example_id
 
 MAX_CALIBRATION_UPLOADS = 10_000
 NO_BOUND = 1
@@ -60,10 +62,10 @@ def recalibrate(served: Served, asked: RecalibrateRequest, files: Sequence[Named
     def derive(old: Revision) -> tuple[Calibration, list[int] | None]:
         new = standing = old.calibration
         if threshold is not None:
-            new = Calibration.at_threshold(standing.scores, threshold, standing.groups)
+            new = standing.with_threshold(threshold)
         elif names_a_rate:
-            new = Calibration.at_rate(standing.scores, *_promise(asked, old), standing.groups)
-        errors = replace(standing.errors, max_error=_max_error(asked, old))
+            new = standing.with_rate(*_promise(asked, old))
+        errors = replace(new.errors, max_error=_max_error(asked, old))
         return new.with_errors(errors, strict=asked.max_error is not None), old.class_counts
 
     source = "by hand" if threshold is not None else "reject rate" if names_a_rate else "max error"
@@ -74,15 +76,20 @@ def recalibrate_on(
     served: Served, asked: RateRequest, photos: Sequence[CalibrationPhoto], source: str
 ) -> Change:
     """Replace the calibration photos with these, unless γ would then let in far more."""
-    held = _held_out(served.guard, photos, *_promise(asked, served.revision), grouped=asked.groups)
+    guard, promise = served.guard, _promise(asked, served.revision)
+    examples = {each for lesson in served.revision.calibration.lessons for each in lesson.examples}
+    held = _held_out(guard, photos, *promise, examples, grouped=asked.groups)
 
     def derive(old: Revision) -> tuple[Calibration, list[int] | None]:
         new, counts = held.calibrate(*_promise(asked, old))
         if not asked.force:
-            check_recalibration(old.calibration, new, served.guard.outliers, held.least_typical())
-        # Photos with no labels say nothing of errors, so the last labelled ones still count.
-        errors = new.errors if len(new.errors.answers) else old.calibration.errors
-        return new.with_errors(replace(errors, max_error=_max_error(asked, old))), counts
+            before = old.calibration.untaught()
+            check_recalibration(before, new, guard.outliers, held.least_typical())
+        embeddings = held.embeddings(new.reject_rate, new.confidence)
+        new = succeed(guard.bundle, old.calibration, new, embeddings)
+        if not asked.force:
+            check_lessons_hold(new, held)
+        return new.with_errors(replace(new.errors, max_error=_max_error(asked, old))), counts
 
     return served.threshold.change(derive, source, asked)
 
@@ -107,6 +114,7 @@ def _held_out(
     photos: Sequence[CalibrationPhoto],
     rate: float,
     confidence: float | None,
+    examples: Container[str],
     *,
     grouped: bool,
 ) -> HeldOut:
@@ -127,6 +135,8 @@ def _held_out(
         digest = pixel_digest(scored.pixels)
         if digest in guard.bundle.fitted:
             problems.append(f"{photo.name}: The model was fitted on this photo.")
+        elif example_id(digest) in examples:
+            problems.append(f"{photo.name}: It was taught as one to reject.")
         elif digest in rows:
             problems.append(f"{photo.name}: It repeats {rows[digest][0].name}.")
         else:
@@ -140,8 +150,8 @@ def _held_out(
     label_of = {name: label for label, name in enumerate(guard.manifest.classes)}
     labels = np.array([label_of.get(photo.label, UNLABELLED) for photo in ordered], np.intp)
     groups = np.arange(len(ordered))
+    points = unit(embeddings) if "embedding" in guard.engine.output_names else None
     if grouped:
         names = subfolder_names([p.label or "" for p in ordered], [p.subfolder for p in ordered])
-        points = unit(embeddings) if "embedding" in guard.engine.output_names else None
         groups = find_groups(points, logits.argmax(1), names)
-    return HeldOut([photo.name for photo in ordered], logits, scores, labels, groups)
+    return HeldOut([photo.name for photo in ordered], logits, scores, labels, groups, points)

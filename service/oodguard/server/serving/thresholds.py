@@ -28,7 +28,7 @@ class LiveThreshold:
     """
 
     def __init__(self, database: Database, bundle: Bundle, history: str) -> None:
-        self.store = ThresholdStore(database, history)
+        self.store = ThresholdStore(database, history, bundle.calibration)
         self._changing = threading.Lock()
         counts = bundle.manifest.calibration.class_counts
         self.current = self._own = Revision(BUNDLE_REVISION, bundle.calibration, counts, "bundle")
@@ -50,7 +50,7 @@ class LiveThreshold:
                     )
                 if asked.dry_run:
                     return Change(before, Revision(before.number, *derive(before), source))
-                after = Revision(before.number + 1, *derive(before), source)
+                after = _ready(Revision(before.number + 1, *derive(before), source))
                 if self.store.add(after):
                     self.current = after
                     return Change(before, after)
@@ -68,5 +68,12 @@ class LiveThreshold:
         if not self.store.is_latest(self.current):
             while (latest := self.store.latest()) is None:
                 self.store.add(self._own)
-            self.current = latest
+            self.current = _ready(latest)
         return self.current
+
+
+def _ready(revision: Revision) -> Revision:
+    """Load its taught score now, so that no verdict waits for the state store."""
+    if taught := revision.calibration.taught:
+        _ = taught.score.directions
+    return revision

@@ -8,7 +8,7 @@ from pathlib import Path
 import sqlalchemy as sql
 
 from oodguard.bundle import Bundle
-from oodguard.bundle.files import FEATURES, MANIFEST, WEIGHTS
+from oodguard.bundle.files import MANIFEST, WEIGHTS
 from oodguard.errors import BundleError
 from oodguard.server.state.database import Database
 from oodguard.server.state.tables import shipped_copies
@@ -26,7 +26,7 @@ class ShippedCopy:
         return rows[0].bundle_digest if rows else None
 
     def save(self, bundle: Bundle) -> None:
-        """Store the files that serving needs, unless they are there or already replaced on disk."""
+        """Store the files that a server needs, unless they are there or are replaced on disk."""
         if self.digest() == bundle.digest:
             return
         with suppress(BundleError, sql.exc.IntegrityError):  # or another replica was first
@@ -52,6 +52,6 @@ def _zipped(bundle: Bundle) -> bytes:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         archive.writestr(MANIFEST, (bundle.path / MANIFEST).read_bytes())
-        for name in filter(bundle.has, bundle.manifest.checksums.keys() - {WEIGHTS, FEATURES}):
+        for name in filter(bundle.has, bundle.manifest.checksums.keys() - {WEIGHTS}):
             archive.writestr(name, bundle.read(name))
     return content.getvalue()

@@ -30,6 +30,24 @@ revisions = sql.Table(
     sql.Column("answers", sql.LargeBinary),
     sql.Column("max_error", sql.Double),
     sql.Column("min_confidence", sql.Double),
+    sql.Column("lessons", sql.LargeBinary),
+    sql.Column("taught_score_key", DIGEST),
+    sql.Column("embeddings_key", DIGEST),
+)
+
+packed_arrays = sql.Table(
+    "oodguard_packed_arrays",
+    schema,
+    sql.Column("key", DIGEST, primary_key=True),
+    sql.Column("content", sql.LargeBinary, nullable=False),
+)
+
+taught_examples = sql.Table(
+    "oodguard_taught_examples",
+    schema,
+    sql.Column("id", sql.String(16), primary_key=True),
+    sql.Column("name", sql.Text, nullable=False),
+    sql.Column("png", sql.LargeBinary, nullable=False),
 )
 
 swaps = sql.Table(

@@ -1,0 +1,1 @@
+"""Teaching a guard to reject what looks like a few example photos."""
