@@ -10,6 +10,7 @@ taught. The kernel is taken against the examples and a few training photos only 
 regressors), which bounds the cost of serving; every training photo still shapes the weights.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -112,7 +113,7 @@ class TaughtScore:
 
 
 def _length(vector: Points) -> float:
-    return float(np.vecdot(vector, vector)) ** 0.5
+    return math.sqrt(np.vecdot(vector, vector))
 
 
 def _anchor_rows(directions: Points, examples: int) -> NDArray[np.intp]:

@@ -101,7 +101,7 @@ class LiveLessons:
     ) -> dict[str, Points]:
         """This model's embeddings of the examples, less those that it is now meant to accept."""
         if not lessons:
-            return []
+            return {}
         calibration = self.threshold.current.calibration
         if problem := why_not_teachable(self.guard, calibration):
             raise CannotTeachError(

@@ -63,7 +63,8 @@ class Traffic:
     def _follow(self, calibration: Calibration) -> None:
         """Forget scores that were given under other lessons, which the live γ does not fit."""
         taught = calibration.taught
-        if (scoring := taught and (taught.packed_score.key, taught.offset)) != self._scoring:
+        scoring = (taught.packed_score.key, taught.offset) if taught else None
+        if scoring != self._scoring:
             self._scoring, self._recent = scoring, deque(maxlen=RECENT_IMAGES)
             self._unwatched = deque(maxlen=MOST_UNWATCHED)
 
