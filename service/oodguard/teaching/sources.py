@@ -57,8 +57,8 @@ def why_not_teachable(guard: Guard, calibration: Calibration) -> str | None:
     if "embedding" not in guard.engine.output_names or not bundle.has(FEATURES):
         return (
             f"The model {name} cannot be taught: it has no {FEATURES}, with its training photos' "
-            "embeddings. `fit` writes that file, unless it is given --serving-only or a detector "
-            "that takes a gradient step."
+            "embeddings, which `add-class` needs too. `fit` writes that file, unless it is given "
+            "--serving-only or a detector that takes a gradient step."
         )
     if calibration.embeddings or (_is_own(bundle, calibration) and bundle.has_held_out_embeddings):
         return None

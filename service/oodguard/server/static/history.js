@@ -5,7 +5,7 @@ import { changeThreshold, live, onUpdate } from "./live.js";
 import { call } from "./server.js";
 
 const STATUS = "history-status", FIRST_SHOWN = 50, SECONDS = 30;
-const SOURCES = { bundle: "the model's own", "reject rate": "from a rate", "max error": "a new bound on errors", images: "from uploaded photos", "review sample": "from the random sample" };
+const SOURCES = { bundle: "the model's own", "reject rate": "from a rate", "max error": "a new bound on errors", images: "from uploaded photos", "review sample": "from the random sample", lesson: "a new lesson" };
 let wantsAll = false, shownVersion = null, loading = false;
 
 function revisionRow({ revision, source, created_at, threshold, reject_rate }) {

@@ -68,11 +68,15 @@ export async function poll() {
 
 // Changes the threshold unless it has moved from `revision`, and says so in the element
 // `statusId` for as long as the change is live.
-export async function changeThreshold(statusId, path, body, revision = live.threshold.revision) {
+export const changeThreshold = (statusId, path, body, revision) =>
+  change(statusId, (expected_revision) => post(path, { ...body, expected_revision }), revision);
+
+// The same for any request that makes a revision. `send` is given the revision to expect.
+export async function change(statusId, send, revision = live.threshold.revision) {
   const { digest } = live.model;
   await refresh();
   if (live.model.digest !== digest) throw new Problem("Nothing was changed: another model has been swapped in.");
-  const answer = await post(path, { ...body, expected_revision: revision }).catch(async (error) => {
+  const answer = await send(revision).catch(async (error) => {
     if (error.status !== 409) throw error;
     await refresh();
     throw live.threshold.revision === revision ? error

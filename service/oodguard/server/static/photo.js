@@ -4,6 +4,7 @@ import { Problem, byId, counted, element, explain, percent, row, short, write } 
 import { markHistogram } from "./histogram.js";
 import { live, onUpdate, refresh, versionOf } from "./live.js";
 import { call } from "./server.js";
+import { showTaught } from "./teaching.js";
 
 const UPLOAD_SECONDS = 60, BYTES_A_MEGABYTE = 1e6;
 // A photo is `{ file, url, tile }` and, once judged, a `verdict` with its `version`, or a `problem`.
@@ -41,6 +42,7 @@ function showCurrent() {
   byId("classes").replaceChildren(...(verdict?.predictions ?? []).map(bar));
   byId("judge-again").hidden = kind !== "outdated" && kind !== "failed";
   markHistogram({ verdict });
+  showTaught(current?.file, verdict);
 }
 
 function render() {

@@ -19,7 +19,7 @@ async function send(path, { method = "GET", body, secret, seconds, as = "json", 
   if (content instanceof Blob) return content;
   const answer = parsed(content), { ok, status } = response;
   if (ok && answer) return answer;
-  if (typeof answer?.error === "string") throw new Problem(answer.error, status);
+  if (typeof answer?.error === "string") throw Object.assign(new Problem(answer.error, status), { code: answer.code });
   throw new Problem(`A proxy answered in the server's place (HTTP ${status}).${doubt}`);
 }
 
