@@ -106,7 +106,9 @@ def run_split(
         count = len(held.scores)
         embedded = HeldOut([], None, held.scores, np.full(count, -1), np.arange(count), held.points)
         untaught = Calibration.at_rate(held.scores, RATE)
-        teacher = Teacher(untaught, bank, embedded.embeddings(RATE, None), ReferenceOutliers({}), {})
+        teacher = Teacher(
+            untaught, bank, embedded.embeddings(RATE, None), ReferenceOutliers({}), {}
+        )
         drawn = np.zeros(len(unseen.labels), bool)
         for kind in range(kinds):
             drawn[generator.choice(np.flatnonzero(unseen.labels == kind), shots, False)] = True

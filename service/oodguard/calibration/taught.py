@@ -20,7 +20,7 @@ from oodguard.calibration.neighbours import Points
 from oodguard.calibration.packed import Packed, pack, unpack
 from oodguard.calibration.taught_score import Doubles, TaughtScore
 
-TAUGHT_SHARE = 0.7
+TAUGHT_SHARE = 0.75
 CLEAR_LIKENESS = 3  # standard deviations
 OUTLIERS_PREFIX = "outliers."
 

@@ -3,11 +3,13 @@
 One kernel ridge regression, with k(a, b) = exp(2 (cos(a, b) - 1)) on centred embeddings, predicts
 "is an example" and each class. With each term in standard deviations over familiar photos,
 
-    taught score = likeness to the examples - 0.4 strongest class + 0.5 the graph's OOD score.
+    taught score = likeness to the examples - 0.4 strongest class + 0.5 the graph's OOD score
+                   + 2 (the graph's score past 1.3) + 2 (the distance from the centre past 2).
 
-The last two terms keep the score's share of the reject rate at work against kinds that were never
-taught. The kernel is taken against the examples and a few training photos only (the subset of
-regressors), which bounds the cost of serving; every training photo still shapes the weights.
+All terms but the first keep the score's share of the reject rate at work against what was never
+taught: the last two against far outliers. The kernel is taken against the examples and a few
+training photos only (the subset of regressors), which bounds the cost of serving; every training
+photo still shapes the weights.
 """
 
 import math
@@ -26,6 +28,7 @@ Doubles = NDArray[np.float64]
 
 DECAY, PENALTY, JITTER = 2.0, 0.1, 1e-3
 CLASS_WEIGHT, SCORE_WEIGHT = 0.4, 0.5
+FAR_WEIGHT, SCORE_ONSET, DISTANCE_ONSET = 2.0, 1.3, 2.0
 SPREAD_OF_SUM = 1.3
 LEAST_SPREAD = 0.005
 NEAR_ANCHORS, RANDOM_ANCHORS = 128, 128
@@ -45,7 +48,8 @@ class TaughtScore:
     weights: Points
     """[1 + classes, anchors]. The first row gives the likeness, in standard deviations."""
     mix: Doubles
-    """The weights of the likeness, the strongest class, the graph's score and 1."""
+    """The weights of the five terms, and the intercept."""
+    onsets: Doubles
 
     @classmethod
     def fit(cls, bank: Bank, examples: Points, usual_scores: Doubles) -> tuple[Self, Doubles]:
@@ -69,13 +73,16 @@ class TaughtScore:
 
         likeness, strongest = left_out[count:, 0], left_out[count:, 1:].max(1)
         weights[:, 0] /= (spread := max(likeness.std(), LEAST_SPREAD))
-        step = max(usual_scores.std(), 1e-9) / SPREAD_OF_SUM
-        class_step = -CLASS_WEIGHT * step / max(strongest.std(), LEAST_SPREAD)
-        slopes = np.array([step, class_step, SCORE_WEIGHT / SPREAD_OF_SUM])
+        distances, scale = -bank.points @ centre, max(usual_scores.std(), 1e-9)
+        spreads = [1, max(strongest.std(), LEAST_SPREAD), scale, scale, max(distances.std(), 1e-6)]
+        slopes = np.array([1, -CLASS_WEIGHT, SCORE_WEIGHT, FAR_WEIGHT, FAR_WEIGHT])
+        slopes *= scale / SPREAD_OF_SUM / np.array(spreads)
         means = np.array([likeness.mean() / spread, strongest.mean(), usual_scores.mean()])
-        mix = np.append(slopes, means[2] - slopes @ means)
+        mix = np.append(slopes, means[2] - slopes[:3] @ means)
+        onsets = np.array([means[2], distances.mean()])
+        onsets += np.multiply([SCORE_ONSET, DISTANCE_ONSET], spreads[3:])
         decay, stored = np.array(DECAY, np.float32), weights.T.astype(np.float32, order="C")
-        return cls(centre, rows[chosen], decay, stored, mix), left_out[:, 0] / spread
+        return cls(centre, rows[chosen], decay, stored, mix, onsets), left_out[:, 0] / spread
 
     def to_arrays(self) -> Arrays:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
@@ -96,20 +103,27 @@ class TaughtScore:
     def paired(self, embeddings: NDArray[Any], scores: NDArray[Any]) -> Doubles:
         """Two rows: the graph's `scores`, and the taught ones."""
         outputs = self.outputs(embeddings)
-        terms = [outputs[:, 0], outputs[:, 1:].max(1), scores, np.ones(len(scores))]
-        return np.array([scores, self.mix @ np.array(terms)])
+        distances = -unit(embeddings.astype(np.float32)) @ self.centre
+        taught = self.mixed(outputs[:, 0], outputs[:, 1:].max(1), scores, distances)
+        return np.array([scores, taught], np.float64)
+
+    def mixed(self, likeness: Any, strongest: Any, score: Any, distance: Any) -> Any:
+        """Plain arithmetic, so that it serves for numbers, arrays and tensors alike."""
+        score_onset, distance_onset = self.onsets.tolist()
+        past = [(each + abs(each)) / 2 for each in (score - score_onset, distance - distance_onset)]
+        terms = zip(self.mix.tolist(), (likeness, strongest, score, *past, 1), strict=True)
+        return sum(weight * term for weight, term in terms)
 
     def of_one(self, embedding: Points, score: float) -> tuple[float, float, Points]:
         """The taught score, the likeness in it, and the cosine to each anchor.
 
         This runs for every request. `vecdot` wakes no BLAS threads, unlike a matrix product.
         """
-        offset = embedding / (_length(embedding) or 1) - self.centre
+        point = embedding / (_length(embedding) or 1)
+        offset, distance = point - self.centre, -float(np.vecdot(point, self.centre))
         cosines = np.vecdot(self.directions, offset / (_length(offset) or 1))
         likeness, *classes = np.vecdot(self.weights, np.exp(self.decay * (cosines - 1))).tolist()
-        step, class_step, score_step, intercept = self.mix.tolist()
-        taught = step * likeness + class_step * max(classes) + score_step * score + intercept
-        return taught, likeness, cosines
+        return self.mixed(likeness, max(classes), score, distance), likeness, cosines
 
 
 def _length(vector: Points) -> float:

@@ -17,9 +17,10 @@ from oodguard.text import printable
 
 MOST_EXAMPLES, LONGEST_NAME = 256, 100
 SAME_PHOTO = 0.995  # cosine, once centred
-# An example looks known if the guard finds it more familiar than this share of familiar photos,
-# and the other examples vouch for it no more than for this share of them.
-TYPICAL, UNSUPPORTED = 0.2, 0.02
+# An example looks known if more than TYPICAL of familiar photos score higher, and the other examples
+# vouch for it less than for the top UNSUPPORTED of training photos. Where most examples look
+# known, the lesson is refused. Otherwise it takes CLEARLY_TYPICAL to leave one out.
+TYPICAL, CLEARLY_TYPICAL, UNSUPPORTED = 0.25, 0.35, 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +133,7 @@ class Teacher:
         score, likeness = TaughtScore.fit(self.bank, points, untaught.scores)
         support = np.quantile(likeness[len(points) :], 1 - UNSUPPORTED)
         to_held_out = score.directions[: len(examples)] @ score.centred(self.held_out.points).T
-        reasons = {}
+        reasons, doubtful = {}, set()
         for each, own, closest in zip(examples, likeness, to_held_out.max(1), strict=False):
             if each.is_fitted:
                 reasons[each] = "The model was fitted on this photo."
@@ -140,7 +141,11 @@ class Teacher:
                 reasons[each] = "It is one of the familiar photos that set γ."
             elif not force and own < support and untaught.p_value(each.score) > TYPICAL:
                 reasons[each] = f"It looks like the known class {each.label}."
-        return reasons
+                if untaught.p_value(each.score) <= CLEARLY_TYPICAL:
+                    doubtful.add(each)
+        if 2 * len(reasons) > len(examples):
+            return reasons
+        return {each: reason for each, reason in reasons.items() if each not in doubtful}
 
     def _check_outliers(self, after: Calibration, suspects: Sequence[str]) -> None:
         before = self.outliers.accepted_by(self.calibration)

@@ -17,11 +17,10 @@ class TaughtHead(nn.Module):
         for name in ("centre", "directions", "weights"):
             self.register_buffer(name, torch.tensor(getattr(taught.score, name)), persistent=False)
         self.decay, self.offset = float(taught.score.decay), taught.offset
-        self.mix = taught.score.mix.tolist()
+        self.mixed = taught.score.mixed
 
     def forward(self, score: Tensor, embedding: Tensor) -> Tensor:
         cosines = functional.normalize(embedding - self.centre) @ self.directions.T
         outputs = (self.decay * (cosines - 1)).exp() @ self.weights.T
-        step, class_step, score_step, intercept = self.mix
-        taught = step * outputs[:, 0] + class_step * outputs[:, 1:].amax(1) + score_step * score
-        return torch.maximum(score, taught + intercept + self.offset)
+        taught = self.mixed(outputs[:, 0], outputs[:, 1:].amax(1), score, -embedding @ self.centre)
+        return torch.maximum(score, taught + self.offset)
