@@ -30,6 +30,7 @@ from oodguard_training.fitting.learning import fit_head
 from oodguard_training.guards.scoring_head import ScoringHead
 
 RATE, DRAWS, LOGISTIC_C = 0.05, 3, 100
+SPLITS = range(5, 10)  # The constants of the taught score were chosen on others.
 METHODS = ("untaught", "taught", "K+1 head", "K+1 head with a share")
 FIGURES = ("Taught kinds accepted", "Other kinds accepted", "Far accepted", "Familiar rejected")
 
@@ -140,7 +141,6 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=Path, required=True)
     parser.add_argument("--far", type=Path, nargs="+", required=True)
     parser.add_argument("--presets", nargs="+", default=["fast", "best"])
-    parser.add_argument("--splits", type=int, default=5)
     parser.add_argument("--examples", type=int, default=5, help="Of each left-out class.")
     given = parser.parse_args()
     sets = [
@@ -153,7 +153,7 @@ def main() -> None:
     far, totals = far_photos(given.far), defaultdict(lambda: defaultdict(list))
     for preset, photos in product(given.presets, sets):
         features, found = Features(preset, photos, ours=True), defaultdict(list)
-        for split in range(given.splits):
+        for split in SPLITS:
             run_split(features, photos, far, split, given.examples, found)
         print_row(f"{preset} | {photos.name}", found)
         for key, values in found.items():

@@ -17,9 +17,9 @@ from oodguard.text import printable
 
 MOST_EXAMPLES, LONGEST_NAME = 256, 100
 SAME_PHOTO = 0.995  # cosine, once centred
-# An example looks known if more than TYPICAL of familiar photos score higher, and the other examples
-# vouch for it less than for the top UNSUPPORTED of training photos. Where most examples look
-# known, the lesson is refused. Otherwise it takes CLEARLY_TYPICAL to leave one out.
+# An example looks known if more than TYPICAL of familiar photos score higher, and the other
+# examples vouch for it less than for the top UNSUPPORTED of training photos. Where most examples
+# look known, the lesson is refused. Otherwise it takes CLEARLY_TYPICAL to leave one out.
 TYPICAL, CLEARLY_TYPICAL, UNSUPPORTED = 0.25, 0.35, 0.02
 
 

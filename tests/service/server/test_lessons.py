@@ -96,7 +96,6 @@ def test_lessons_and_recalibrations_keep_each_other(start_server, bundle, tmp_pa
     preview = server.http.get("/threshold/preview?reject_rate=0.2").json()
     live = server.admin("recalibrate", json={"reject_rate": 0.2}).json()
     assert (live["threshold"], live["n"]) == (preview["threshold"], 180)
-    assert (rejects(server, "sock"), rejects(server, "glove", brightness=135)) == (True, True)
 
     batches = np.split(np.random.default_rng(0).permutation(familiar(160, 7, brightness=135)), 16)
     found = [each for batch in batches for each in verdicts(server, batch)]
@@ -104,6 +103,7 @@ def test_lessons_and_recalibrations_keep_each_other(start_server, bundle, tmp_pa
     traffic = wait_until(lambda: (seen := server.http.get("/traffic").json())["drift"] and seen)
     assert not traffic["drift"]["scores"]["alarm"]
     assert {each["ood_score"] for each in found} <= set(traffic["scores"])
+    assert (rejects(server, "sock"), rejects(server, "glove", brightness=135)) == (True, True)
     for seed in range(4):
         verdicts(server, pixels("sock", 30, seed, brightness=135))
     wait_until(lambda: server.metric("oodguard_drift_alarm", signal="scores"))

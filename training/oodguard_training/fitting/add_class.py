@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from numpy.typing import NDArray
 
 from oodguard.bundle import Bundle, files
 from oodguard.bundle.writing import check_destination
@@ -18,7 +17,7 @@ from oodguard.calibration import Calibration, images_needed
 from oodguard.calibration.embeddings import Bank
 from oodguard.calibration.error_bound import ErrorBound, answers_of
 from oodguard.calibration.groups import position_in_group
-from oodguard.calibration.neighbours import Indices, Points
+from oodguard.calibration.neighbours import Indices
 from oodguard.calibration.outliers import LEFT_OUT, OUTLIERS, check_change, describe_accepted
 from oodguard.calibration.taught import TAUGHT_SHARE
 from oodguard.errors import UsageError, listing
@@ -50,6 +49,7 @@ from oodguard_training.fitting.config import AddClassConfig
 from oodguard_training.fitting.incremental import IncrementalState
 from oodguard_training.fitting.lessons import keep_lessons
 from oodguard_training.fitting.new_classes import FOLDS, find_junk, fit_new_classes
+from oodguard_training.fitting.rescoring import answers_after, not_taken_by, scores_after
 from oodguard_training.guards.added_classes import AddedClasses
 from oodguard_training.guards.weights import read_weights, weights_file
 from oodguard_training.options import Folder
@@ -150,7 +150,7 @@ def add_class(
     if held_out and len(held_out.answer_rows):
         answered = held_out.points[held_out.answer_rows].astype(np.float32)
         answers = np.append(
-            _answers_after(standing.errors.answers, answered, new.module),
+            answers_after(standing.errors.answers, answered, new.module),
             answers_of(logits, new.scores.numpy(), labels)[independent],
         )
         held_out = held_out.with_answers(points[independent], folds[independent])
@@ -169,11 +169,11 @@ def add_class(
 
     references = {LEFT_OUT: guard.outliers.scores.get(LEFT_OUT, scores[:0])}
     if OUTLIERS in guard.outliers.scores:
-        references[OUTLIERS] = _scores_after(
+        references[OUTLIERS] = scores_after(
             guard.outliers.scores[OUTLIERS], state.outliers, new.module
         )
     examples = example_embeddings(old.calibration)
-    still_foreign = _not_taken_by(new.module, examples, calibration.threshold)
+    still_foreign = not_taken_by(new.module, examples, calibration.threshold)
     earlier = manifest.provenance.get("added_classes")
     draft = Draft(
         contents,
@@ -279,37 +279,6 @@ def _graphs(old: Bundle, module: AddedClasses, samples: Pixels) -> dict[str, byt
     if old.has(files.CUDA_HALF):
         graphs[files.CUDA_HALF] = extended(files.CUDA_HALF).SerializeToString()
     return graphs
-
-
-def _not_taken_by(
-    module: AddedClasses, examples: Mapping[str, Points], threshold: float
-) -> set[str]:
-    """The taught examples that no new class accepts."""
-    return {
-        name
-        for name, point in examples.items()
-        if _scores_after(np.array([np.inf]), point[None], module).item() >= threshold
-    }
-
-
-def _scores_after(scores: NDArray[Any], points: Points, module: AddedClasses) -> Floats:
-    embeddings = torch.from_numpy(points)
-    log_odds = module.log_odds(embeddings)
-    return module.lowered(
-        torch.tensor(scores.tolist()), log_odds, embeddings @ module.means
-    ).numpy()
-
-
-def _answers_after(
-    answers: NDArray[np.void], points: Points, module: AddedClasses
-) -> NDArray[np.void]:
-    """The old photos' answers, as the new bundle would give them."""
-    odds, after = module.log_odds(torch.from_numpy(points)).double().exp().numpy(), answers.copy()
-    top = answers["confidence"]
-    after["score"] = _scores_after(answers["score"], points, module)
-    after["confidence"] = top * odds.max(1, initial=1) / (1 + top * odds.sum(1))
-    after["wrong"] |= (odds > 1).any(1)
-    return after
 
 
 def _class_counts(old: Bundle, state: IncrementalState, logits: Floats) -> list[int]:
