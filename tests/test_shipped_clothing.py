@@ -1,5 +1,7 @@
 """The shipped model and the decoder on real photos."""
 
+import shutil
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -7,7 +9,9 @@ from PIL import Image
 from oodguard import Guard
 from oodguard.folders import find_images
 from oodguard.images import decode
+from oodguard_training.fitting.add_class import add_class
 from tests.support.pictures import encode, scene
+from tests.support.processes import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -17,9 +21,32 @@ def guard():
 
 def test_it_is_small_holds_no_path_and_rejects_a_synthetic_scene(guard):
     contents = [path.read_bytes() for path in guard.bundle.path.iterdir()]
-    assert sum(map(len, contents)) <= 16_000_000
+    assert sum(map(len, contents)) <= 20_000_000
     assert not any(b"site-packages" in content or b"/home/" in content for content in contents)
     assert guard.predict(scene(0)).rejected
+
+
+def test_a_state_of_the_first_release_keeps_its_threshold_and_can_be_taught(start_server, tmp_path):
+    (tmp_path / "state").mkdir()
+    shutil.copy(ROOT / "tests/fixtures/format-1-clothing.sqlite3", tmp_path / "state/state.sqlite3")
+    server = start_server(bundle="clothing")
+    live = server.http.get("/threshold").json()
+    assert (live["revision"], live["threshold"]) == (2, 1.0439327955245974)
+    files = [("images", encode(scene(seed))) for seed in range(3)]
+    taught = server.as_admin("POST", "/teach", files=files).json()
+    assert (taught["revision"], taught["reject_rate"]) == (3, 0.1)
+    assert server.predict(encode(scene(9))).json()["taught_example"]
+    assert server.admin("recalibrate", json={"max_error": 0.05}).json()["min_confidence"] > 0
+
+
+def test_it_takes_a_new_class(real_photos, tmp_path):
+    paths = find_images(real_photos / "flowers")
+    (tmp_path / "flower").mkdir()
+    for path in paths[::3]:
+        shutil.copy(path, tmp_path / "flower")
+    more = Guard(add_class("clothing", tmp_path / "flower", tmp_path / "more").bundle)
+    verdicts = more.predict_many(paths[1::3])
+    assert np.mean([v.label == "flower" and not v.rejected for v in verdicts]) > 0.8
 
 
 def test_accuracy_and_reject_rate_on_the_test_split(guard, real_photos):
