@@ -25,7 +25,7 @@ function render() {
   byId("apply").disabled = !preview;
   byId("effect").className = `note ${problem ? "failed" : proposal ? "previewing" : ""}`;
   if (!proposal) {
-    write("effect", `This threshold lets in ${letsIn(live.threshold.outliers_accepted)}. ` +
+    write("effect", `This threshold lets in ${live.threshold.lessons.length ? "at most " : ""}${letsIn(live.threshold.outliers_accepted)}. ` +
       "Move the slider to preview another threshold. Nothing changes until you apply it.");
   }
   if (preview || problem) write("effect", problem ?? describe(preview));
