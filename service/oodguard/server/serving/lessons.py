@@ -94,7 +94,7 @@ class LiveLessons:
             asked = ChangeRequest(dry_run=dry_run)
             change = self.threshold.change(derive, "lessons carried over", asked)
             if dry_run:
-                self.threshold.current = change.after
+                self.threshold.suppose(change.after)
 
     def _embedded_again(
         self, lessons: Sequence[Lesson], known: Sequence[Lesson], classes: Collection[str]

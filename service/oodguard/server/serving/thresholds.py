@@ -30,6 +30,7 @@ class LiveThreshold:
     def __init__(self, database: Database, bundle: Bundle, history: str) -> None:
         self.store = ThresholdStore(database, history, bundle.calibration)
         self._changing = threading.Lock()
+        self._is_supposed = False
         counts = bundle.manifest.calibration.class_counts
         self.current = self._own = Revision(BUNDLE_REVISION, bundle.calibration, counts, "bundle")
 
@@ -64,8 +65,12 @@ class LiveThreshold:
         restored = earlier.calibration, earlier.class_counts
         return self.change(lambda _: restored, f"rollback to {number}", asked)
 
+    def suppose(self, revision: Revision) -> None:
+        """Go on from a dry run's result, not from the store: for a model that will not serve."""
+        self.current, self._is_supposed = revision, True
+
     def _refresh(self) -> Revision:
-        if not self.store.is_latest(self.current):
+        if not self._is_supposed and not self.store.is_latest(self.current):
             while (latest := self.store.latest()) is None:
                 self.store.add(self._own)
             self.current = _ready(latest)
