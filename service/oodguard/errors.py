@@ -62,6 +62,12 @@ class ConflictError(UsageError):
     code = "conflict"
 
 
+class DiscardsCalibrationError(ConflictError):
+    """A swap would replace a γ that was set from the operator's photos with one that was not."""
+
+    code = "discards_calibration"
+
+
 class SlowUploadError(UsageError):
     status = 408
     code = "upload_timeout"

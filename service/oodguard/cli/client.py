@@ -56,8 +56,12 @@ class AdminClient:
     def rollback(self, revision: int, fields: dict[str, Any]) -> dict[str, Any]:
         return self._call("POST", "/threshold/rollback", json={"revision": revision, **fields})
 
-    def swap(self, name: str | None, *, dry_run: bool) -> dict[str, Any]:
-        return self._call("POST", "/model/swap", json={"bundle": name, "dry_run": dry_run})
+    def swap(self, name: str | None, fields: dict[str, Any], folder: Path | None) -> dict[str, Any]:
+        if folder is None:
+            return self._call("POST", "/model/swap", json={"bundle": name, **fields})
+        spec = InputSpec.model_validate(self.swap(name, {"dry_run": True}, None)["input"])
+        files = [("images", upload) for upload in _shrunk_uploads(folder, spec)]
+        return self._call("POST", "/model/swap", data={"bundle": name or "", **fields}, files=files)
 
     def _call(self, method: str, path: str, **options: Any) -> dict[str, Any]:
         try:

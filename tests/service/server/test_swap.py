@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.pictures import flat
 from tests.support.processes import ROOT, oodguard, repeating, wait_until
+from tests.support.review import kept, label
 from tests.support.toy import FINITE_GRAPH, GRAPH, SCORES, write_toy_bundle
 
 NOT_A_NUMBER = "zero = Sub(mean, mean)\n one = Div(zero, zero)"
@@ -139,3 +140,62 @@ def test_broken_and_outside_bundles_leave_the_old_model_serving(start_server, mo
     assert server.http.post("/model/swap", json={"bundle": "next"}).status_code == 401
     assert serving(server) == ("toy", "red", 190)
     assert server.as_admin("GET", "/models").json()["bundles"] == sorted([*causes, "next"])
+
+
+def test_a_swap_shows_its_effect_and_discards_no_recalibration(start_server, models, tmp_path):
+    write_toy_bundle(models / "strict", scores=SCORES - 30)
+    server = start_server(f"--models={models}", "--review", "--review-sample-rate=1")
+    (field := tmp_path / "field/red").mkdir(parents=True)
+    for level in range(1, 197, 4):
+        (field / f"{level}.png").write_bytes(flat(level))
+    run = partial(oodguard, OODGUARD_URL=server.url, OODGUARD_ADMIN_TOKEN=server.token)
+    photos = [("images", (f"red/{path.name}", path.read_bytes())) for path in field.iterdir()]
+    server.admin("recalibrate", files=photos).raise_for_status()
+    # Neither a later rate nor a rollback and its undoing may hide where the photos came from.
+    server.admin("recalibrate", json={"reject_rate": 0.1, "max_error": 0.2}).raise_for_status()
+    server.admin("rollback", json={"revision": 1}).raise_for_status()
+    assert swap(server, "strict", dry_run=True).json()["refusal"] is None
+    server.admin("rollback", json={"revision": 3}).raise_for_status()
+    assert serving(server) == ("toy", "red", 177)
+
+    levels = [*range(150, 175), 250]
+    server.predict_all(map(flat, levels))
+    wait_until(lambda: len(kept(server)[1]) == len(levels))
+    *own, foreign = kept(server)[1]
+    label(server, own, "red")
+    label(server, [foreign], None)
+    answer = swap(server, "strict", dry_run=True).json()
+    assert answer["before"]["from_photos"]["revision"] == 2
+    assert answer["dropped"] == {"reject_rate": 0.1, "max_error": 0.2}
+    assert answer["sample"]["known"] == {"images": 25, "before": 0, "after": 14}
+    assert answer["sample"]["foreign"] == {"images": 1, "before": 1, "after": 1}
+    assert answer["sample"]["newly_rejected"] == [i["id"] for i in own if i["ood_score"] > 160]
+    assert len(swap(server, "next", dry_run=True).json()["sample"]["newly_rejected"]) == 25
+    shown = run("swap", "strict", "--dry-run").stdout
+    for part in ["49 uploaded photos", "3.8% now, 57.7% after", "--reject-rate 0.1", "will stop"]:
+        assert part in shown
+
+    refused = swap(server, "strict")
+    assert (refused.status_code, refused.json()["code"]) == (409, "discards_calibration")
+    assert "--recalibrate DIR" in refused.json()["error"]
+    bad = [*photos, ("images", ("torn.png", b"torn"))]
+    failed = server.as_admin("POST", "/model/swap", data={"bundle": "strict"}, files=bad)
+    assert "torn.png" in failed.json()["error"]
+    assert server.as_admin("POST", "/model/swap", files=photos).status_code == 422
+    trial = swap(server, "strict", from_sample=True, force=True, dry_run=True).json()
+    assert (trial["after"]["n"], round(trial["threshold"]), trial["dropped"]) == (25, 173, {})
+    assert serving(server) == ("toy", "red", 177)
+
+    loose = server.as_admin("POST", "/model/swap", data={"bundle": "strict"}, files=photos)
+    assert loose.json()["code"] == "lets_in_too_much"
+    with repeating(lambda: serving(server), threads=1) as seen:
+        carried = run("swap", "strict", "--recalibrate", field.parent, "--force")
+    assert carried.returncode == 0, carried.stderr
+    assert serving(server) == ("strict", "red", 177)
+    assert {threshold for _, _, threshold in seen} == {177}
+    live = server.http.get("/threshold").json()
+    assert (live["reject_rate"], live["max_error"], live["revision"]) == (0.1, 0.2, 2)
+
+    swap(server, None).raise_for_status()  # It has a recalibration of its own.
+    assert swap(server, "next", force=True).json()["dropped"]["reject_rate"] == 0.1
+    assert serving(server) == ("next", "x", 90)

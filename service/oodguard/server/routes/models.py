@@ -3,33 +3,18 @@
 import asyncio
 
 from fastapi import Request
-from pydantic import BaseModel, Field
 
-from oodguard.server.protocol.schemas import AdminRequest, takes_json
-from oodguard.server.routes.admin import DryRun, admin_routes, read_json
+from oodguard.server.protocol.schemas import FILES, takes, validated, with_fields
+from oodguard.server.protocol.swap_schemas import Bundles, Swapped, SwapRequest
+from oodguard.server.routes.admin import DryRun, admin_routes
 from oodguard.server.service import service_of
 from oodguard.server.serving.models_folder import bundle_names
+from oodguard.server.serving.recalibration import MAX_CALIBRATION_UPLOADS
+from oodguard.server.serving.swapping.run import swap_model
+
+_SCHEMA = SwapRequest.model_json_schema()
 
 router = admin_routes("models")
-
-
-class SwapRequest(AdminRequest):
-    bundle: str | None = Field(
-        max_length=255, description="A name in the models folder; null for the starting BUNDLE."
-    )
-
-
-class Swapped(BaseModel):
-    model: str
-    digest: str
-    threshold: float
-    revision: int
-    previous_model: str
-    dry_run: bool
-
-
-class Bundles(BaseModel):
-    bundles: list[str]
 
 
 @router.get("/models")
@@ -38,18 +23,25 @@ def models(request: Request) -> Bundles:
     return Bundles(bundles=bundle_names(service_of(request).settings.models))
 
 
-@router.post("/model/swap", openapi_extra=takes_json(SwapRequest))
+@router.post(
+    "/model/swap",
+    openapi_extra=takes(
+        {
+            "application/json": _SCHEMA,
+            "multipart/form-data": with_fields("bundle", images=FILES, **_SCHEMA["properties"]),
+        }
+    ),
+)
 async def swap(request: Request, dry_run: DryRun = False) -> Swapped:
-    """Verify and warm a bundle, then serve it at its own γ, on every replica."""
-    asked = await read_json(request, SwapRequest)
-    dry_run |= asked.dry_run
-    deployment = service_of(request).deployment
-    before, after = await asyncio.to_thread(deployment.swap, asked.bundle, dry_run=dry_run)
-    return Swapped(
-        model=after.guard.manifest.name,
-        digest=after.guard.bundle.digest,
-        threshold=after.revision.calibration.threshold,
-        revision=after.revision.number,
-        previous_model=before.guard.manifest.name,
-        dry_run=dry_run,
-    )
+    """Verify and warm a bundle, then serve it on every replica: at its own γ, or one from `images`.
+
+    A form has no null, so there a blank `bundle` stands for the starting BUNDLE.
+    """
+    service = service_of(request)
+    async with service.body(request, max_files=MAX_CALIBRATION_UPLOADS) as body:
+        is_form = body.raw is None
+        values = {k: v or None for k, v in body.fields.items()} if is_form else body.json()
+        asked = validated(SwapRequest, values, strict=not is_form)
+        asked.dry_run |= dry_run
+        review = service.kept if service.settings.review else None
+        return await asyncio.to_thread(swap_model, service.deployment, review, asked, body.files)

@@ -23,11 +23,11 @@ from oodguard.server.protocol.schemas import ThresholdChange, takes_json
 from oodguard.server.routes.admin import DryRun, admin_routes, change_threshold, read_json
 from oodguard.server.service import Service, service_of
 from oodguard.server.serving.deployment import Served
-from oodguard.server.serving.recalibration import CalibrationPhoto, recalibrate_on
+from oodguard.server.serving.recalibration import FROM_SAMPLE, recalibrate_on
 from oodguard.server.serving.review.export import Kind, export_paths, zipped
 from oodguard.server.serving.review.groups import group_alike
 from oodguard.server.serving.review.labels import checked_label
-from oodguard.server.serving.review.sample import in_distribution
+from oodguard.server.serving.review.sample import calibration_photos
 from oodguard.server.serving.review.store import KeptImage, distinct
 from oodguard.server.serving.thresholds import Change
 
@@ -154,12 +154,8 @@ async def recalibrate_from_sample(request: Request, dry_run: DryRun = False) -> 
 
     def change(served: Served) -> Change:
         bundle = served.guard.bundle
-        photos = [
-            CalibrationPhoto(f"{image.name} (image {image.id})", png, image.label)
-            for image in in_distribution(service.kept.images(bundle.digest), bundle, asked.through)
-            if (png := service.kept.png(bundle.digest, image.id))
-        ]
-        return recalibrate_on(served, asked, photos, "review sample")
+        photos = calibration_photos(service.kept, bundle.digest, bundle, asked.through)
+        return recalibrate_on(served, asked, photos, FROM_SAMPLE)
 
     return await change_threshold(request, change, dry_run=asked.dry_run)
 

@@ -3,10 +3,12 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TypeVar
 
 import numpy as np
 
@@ -27,6 +29,8 @@ from oodguard.server.state.shipped_copy import ShippedCopy
 from oodguard.server.state.swaps import Choice, SwapLog
 
 RETRY_SECONDS = 5
+
+Prepared = TypeVar("Prepared")
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,8 @@ class Deployment:
         self._histories = Histories(
             database, shipped or bundle.digest, separate=settings.state_is_default
         )
-        self._swapping = threading.Lock()
+        # Two locks, since preparing can take minutes, and following must go on meanwhile.
+        self._preparing, self._swapping = threading.Lock(), threading.Lock()
         self.ready = False
         self.problem: str | None = None
         self._failed: tuple[Choice, float] | None = None
@@ -101,18 +106,29 @@ class Deployment:
             self._copy.save(self.started.bundle)
         return served
 
-    def swap(self, folder: str | None, *, dry_run: bool) -> tuple[Served, Served]:
-        """Verify and warm a bundle, store the choice, then serve it. Return the old and the new."""
-        with in_turn(self._swapping):
+    def swap(
+        self, folder: str | None, prepare: Callable[[Served, Served], Prepared], *, dry_run: bool
+    ) -> Prepared:
+        """Verify and warm a bundle, store the choice, then serve it.
+
+        `prepare` gets the old model and the new before the choice is stored, and may refuse it.
+        """
+        with in_turn(self._preparing):
             models = self._settings.models
             guard = self.started if folder is None else self._load(open_named(models, folder))
-            before, after = self.current, self._at_stored_threshold(guard, dry_run=dry_run)
+            after = self._at_stored_threshold(guard, dry_run=dry_run)
+            self.follow()  # Another replica may have just swapped or recalibrated.
+            before = self.current
+            if self.ready:
+                before.threshold.refresh()
+            prepared = prepare(before, after)
             if not dry_run:
-                if folder is None and self._copy:
-                    self._copy.discard_unless(guard.bundle.digest)
-                self._swaps.record(Choice(folder, guard.bundle.digest, _storable(models)))
-                self._install(after)
-            return before, after
+                with in_turn(self._swapping):
+                    if folder is None and self._copy:
+                        self._copy.discard_unless(guard.bundle.digest)
+                    self._swaps.record(Choice(folder, guard.bundle.digest, _storable(models)))
+                    self._install(after)
+            return prepared
 
     def _wanted(self) -> Choice:
         """The last swap; else a shipped model's earlier release, if its γ was set; else BUNDLE."""

@@ -24,6 +24,8 @@ from oodguard.server.state.revisions import Revision
 
 MAX_CALIBRATION_UPLOADS = 10_000
 NO_BOUND = 1
+# The sources of revisions that replace the calibration photos.
+FROM_UPLOADS, FROM_SAMPLE = "images", "review sample"
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def recalibrate(served: Served, asked: RecalibrateRequest, files: Sequence[Named
     if files:
         classes = served.guard.manifest.classes
         photos = [CalibrationPhoto.of_upload(file, classes) for file in files]
-        return recalibrate_on(served, asked, photos, "images")
+        return recalibrate_on(served, asked, photos, FROM_UPLOADS)
     if threshold is None and not names_a_rate and asked.max_error is None:
         raise InvalidValueError(
             "Give `reject_rate`, `threshold`, `max_error` or multipart `images`."

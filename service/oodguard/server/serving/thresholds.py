@@ -12,6 +12,8 @@ from oodguard.server.protocol.schemas import ChangeRequest
 from oodguard.server.state.database import Database, in_turn
 from oodguard.server.state.revisions import Revision, ThresholdStore
 
+ROLLBACK_TO = "rollback to "
+
 Derive = Callable[[Revision], tuple[Calibration, list[int] | None]]
 
 
@@ -62,7 +64,7 @@ class LiveThreshold:
                 f"There is no revision {number}; the latest is {self.current.number}."
             )
         restored = earlier.calibration, earlier.class_counts
-        return self.change(lambda _: restored, f"rollback to {number}", asked)
+        return self.change(lambda _: restored, f"{ROLLBACK_TO}{number}", asked)
 
     def _refresh(self) -> Revision:
         if not self.store.is_latest(self.current):

@@ -4,7 +4,19 @@ from collections.abc import Sequence
 
 from oodguard.bundle import Bundle
 from oodguard.errors import CalibrationError
-from oodguard.server.serving.review.store import KeptImage, distinct
+from oodguard.server.serving.recalibration import CalibrationPhoto
+from oodguard.server.serving.review.store import KeptImage, ReviewStore, distinct
+
+
+def calibration_photos(
+    store: ReviewStore, digest: str, bundle: Bundle, through: int | None = None
+) -> list[CalibrationPhoto]:
+    """The photos for `bundle`'s γ, from the sample that was drawn under the model `digest`."""
+    return [
+        CalibrationPhoto(f"{image.name} (image {image.id})", png, image.label)
+        for image in in_distribution(store.images(digest), bundle, through)
+        if (png := store.png(digest, image.id))
+    ]
 
 
 def in_distribution(

@@ -1,0 +1,1 @@
+"""What a swap would change, and carrying a recalibration over to the new model."""
