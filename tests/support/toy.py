@@ -6,6 +6,7 @@ image scores NaN. The calibration scores are 1 to 199, so γ lies just above 190
 
 import numpy as np
 import onnx.parser
+import safetensors.numpy
 
 from oodguard.bundle import files as bundle
 from oodguard.bundle.manifest import CalibrationRecord, Manifest, Probe
@@ -47,9 +48,11 @@ def write_toy_bundle(
     class_counts=None,
     probe_levels=(),
     variants=None,
+    fitted=(FITTED_PHOTO,),
+    bank=None,
 ):
     """Probes are flat grey images, each of which scores its own level."""
-    fitted = np.array([pixel_digest(decode(FITTED_PHOTO, SPEC))], np.uint64)
+    fitted = np.array([pixel_digest(decode(photo, SPEC)) for photo in fitted], np.uint64)
     files = {
         bundle.MODEL: onnx.parser.parse_model(graph).SerializeToString(),
         bundle.SCORES: bundle.array_file(scores),
@@ -57,6 +60,8 @@ def write_toy_bundle(
     }
     for name, text in (variants or {}).items():
         files[name] = onnx.parser.parse_model(text).SerializeToString()
+    if bank is not None:
+        files[bundle.FEATURES] = safetensors.numpy.save({"bank": bank.astype(np.float16)})
     if probe_levels:
         probes = np.stack([np.full((16, 16, 3), level, np.uint8) for level in probe_levels])
         files[bundle.PROBES] = bundle.array_file(probes)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import stats
+from scipy import optimize, special, stats
 from sklearn import metrics as reference
 
 from oodguard_training import metrics
@@ -77,3 +77,60 @@ def test_intervals_cover_the_truth_for_two_gaussians(monkeypatch):
 def test_missing_or_broken_scores_are_refused(bad):
     with pytest.raises(ValueError, match="finite"):
         metrics.auroc([0, 1], bad)
+
+
+def score_statistic(gained, lost, count, difference):
+    """Rao's statistic for a trinomial, with the nuisance share found by a numerical search."""
+    seen = np.array([gained, lost, count - gained - lost])
+
+    def shares(share_lost):
+        return np.array([share_lost + difference, share_lost, 1 - 2 * share_lost - difference])
+
+    best = optimize.minimize_scalar(
+        lambda share: -special.xlogy(seen, shares(share)).sum(),
+        bounds=(max(0, -difference), (1 - difference) / 2),
+        options={"xatol": 1e-12},
+    )
+    return stats.chisquare(seen, count * shares(best.x)).statistic
+
+
+def paired_change(gained, lost, count):
+    order = np.arange(count)
+    return metrics.paired_shares(order < gained, order >= count - lost).change
+
+
+@pytest.mark.parametrize(
+    "counts", [(1, 7, 21), (0, 0, 50), (12, 0, 300), (0, 3, 4), (40, 55, 1000), (5, 5, 10)]
+)
+def test_a_paired_interval_ends_where_the_score_test_rejects(counts):
+    change = paired_change(*counts)
+    assert change.low < change.value == (counts[0] - counts[1]) / counts[2] < change.high
+    for end in (change.low, change.high):
+        assert score_statistic(*counts, end) == pytest.approx(stats.chi2.ppf(0.95, 1), abs=1e-3)
+
+
+def test_paired_intervals_cover_the_truth_and_stay_in_range():
+    count = 30
+    outcomes = [(g, lost) for g in range(count + 1) for lost in range(count + 1 - g)]
+    changes = [paired_change(*outcome, count) for outcome in outcomes]
+    assert all(-1 <= each.low <= each.value <= each.high <= 1 for each in changes)
+    cells = [(g, lost, count - g - lost) for g, lost in outcomes]
+    for gain, loss in [(0.02, 0.02), (0.1, 0.03), (0.35, 0.01), (0.2, 0.4)]:
+        chances = stats.multinomial.pmf(cells, count, [gain, loss, 1 - gain - loss])
+        assert chances @ [each.low <= gain - loss <= each.high for each in changes] > 0.935
+
+
+def test_the_paired_bootstrap_agrees_with_delong():
+    random = np.random.default_rng(0)
+    inside, outside = (random.normal(size=n) + random.normal(0, 0.3, (2, n)) for n in (300, 200))
+    outside += [[1.5], [1.3]]
+    at_5, area = metrics.paired_detection(inside, outside)
+    wins = (outside[:, :, None] > inside[:, None]).astype(float)
+    gap = wins[0] - wins[1]
+    margin = 1.96 * np.hypot(stats.sem(gap.mean(0)), stats.sem(gap.mean(1)))
+    assert area.change.value == pytest.approx(gap.mean())
+    expected = [gap.mean() - margin, gap.mean() + margin]
+    assert [area.change.low, area.change.high] == pytest.approx(expected, abs=0.2 * margin)
+    thresholds = np.sort(inside)[:, [-16]]
+    assert [at_5.first, at_5.second] == pytest.approx((outside <= thresholds).mean(1))
+    assert at_5.change.low < at_5.first - at_5.second < at_5.change.high

@@ -12,7 +12,7 @@ from fractions import Fraction
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import stats
+from scipy import optimize, stats
 
 Scores = NDArray[np.float64]
 
@@ -39,6 +39,15 @@ class Detection:
     accepted_at_gamma: Estimate
     auroc: Estimate
     aupr: Estimate
+
+
+@dataclass(frozen=True)
+class Paired:
+    """Two models' figures on the same images. `change` is the first less the second, -1 to 1."""
+
+    first: float
+    second: float
+    change: Estimate
 
 
 def share(flags: ArrayLike) -> Estimate:
@@ -115,6 +124,64 @@ def detection(
         auroc=area,
         aupr=precision,
     )
+
+
+def paired_shares(first: ArrayLike, second: ArrayLike) -> Paired:
+    """Compare two flags on each image, with Tango's score interval (1998).
+
+    Only the images on which they differ carry evidence, so it is far narrower than two separate
+    intervals suggest. It keeps a width when they never differ.
+    """
+    ours, theirs = np.asarray(first, dtype=bool), np.asarray(second, dtype=bool)
+    gained, lost, count = int((ours & ~theirs).sum()), int((theirs & ~ours).sum()), ours.size
+    low, high = _tango_low(gained, lost, count), -_tango_low(lost, gained, count)
+    change = Estimate((gained - lost) / count, low, high)
+    return Paired(float(ours.mean()), float(theirs.mean()), change)
+
+
+def paired_detection(id_scores: Scores, ood_scores: Scores, seed: int = 0) -> tuple[Paired, Paired]:
+    """Compare OOD accepted at 5% ID rejected, and AUROC. Each array has a row for each model.
+
+    The bootstrap redraws the same images for both models, and each one's threshold with them.
+    """
+    random = np.random.default_rng(seed)
+
+    def figures(inside: Scores, outside: Scores) -> Scores:
+        models = zip(inside, outside, strict=True)
+        return np.array([_figures(_ascending(i), [_ascending(o)])[:2] for i, o in models])
+
+    def redraw(scores: Scores) -> Scores:
+        return np.asarray(random.choice(scores, scores.shape[1], axis=1))
+
+    resampled = np.array([figures(redraw(id_scores), redraw(ood_scores)) for _ in range(RESAMPLES)])
+    lows, highs = np.quantile(resampled[:, 0] - resampled[:, 1], _TAILS, axis=0).tolist()
+    ours, theirs = figures(id_scores, ood_scores).tolist()
+    # A bootstrap alone would claim certainty when the models agree on every image.
+    accepted = (o < paper_threshold(i) for i, o in zip(id_scores, ood_scores, strict=True))
+    fixed, area = paired_shares(*accepted).change, ours[1] - theirs[1]
+    at_5 = Estimate(fixed.value, min(lows[0], fixed.low), max(highs[0], fixed.high))
+    return (
+        Paired(ours[0], theirs[0], at_5),
+        Paired(ours[1], theirs[1], Estimate(area, min(lows[1], area), max(highs[1], area))),
+    )
+
+
+def _tango_low(gained: int, lost: int, count: int) -> float:
+    """The lowest difference of shares that the score test does not reject."""
+    if lost == count:
+        return -1.0
+    critical = float(stats.norm.ppf(_TAILS[1]))
+
+    def excess(difference: float) -> float:
+        # `share_lost` is the maximum-likelihood one, given this difference.
+        linear = (2 * count - gained + lost) * difference - gained - lost
+        root = math.sqrt(max(0, linear**2 + 8 * count * lost * difference * (1 - difference)))
+        share_lost = (root - linear) / (4 * count)
+        variance = count * (2 * share_lost + difference * (1 - difference))
+        return gained - lost - count * difference - critical * math.sqrt(max(0, variance))
+
+    # Just short of the estimate, where the variance can be zero too.
+    return float(optimize.brentq(excess, -1, (gained - lost) / count - 1e-10))
 
 
 def _ascending(scores: ArrayLike) -> Scores:

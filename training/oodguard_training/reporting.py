@@ -1,15 +1,13 @@
 """What self-contained HTML reports share: the template engine, and pictures as data URIs."""
 
-import base64
 import io
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
-from PIL import Image
 
-from oodguard.images import Pixels
 from oodguard.text import printable
+from oodguard.thumbnails import data_uri
 
 ACCEPTED_COLOUR, REJECTED_COLOUR = "#2563a8", "#c2410c"
 
@@ -26,15 +24,4 @@ def write_report(path: Path, template: str, **values: object) -> None:
 def figure_uri(figure: Figure) -> str:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=140, bbox_inches="tight")
-    return _data_uri("png", buffer)
-
-
-def thumbnail_uri(pixels: Pixels, side: int = 160) -> str:
-    image, buffer = Image.fromarray(pixels), io.BytesIO()
-    image.thumbnail((side, side))
-    image.save(buffer, "JPEG", quality=90)
-    return _data_uri("jpeg", buffer)
-
-
-def _data_uri(kind: str, buffer: io.BytesIO) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return data_uri("png", buffer)

@@ -43,11 +43,18 @@ def serve(
         str | None,
         typer.Option(help="The only folder from which a swap may load.", show_default="models"),
     ] = None,
+    examples: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="The training photos, to show the nearest to an image."),
+    ] = None,
     review: Annotated[
-        bool | None, typer.Option(help="Keep rejected images and a random sample, for review.")
+        bool | None, typer.Option(help="Keep rejects, a random sample and likely lookalikes.")
     ] = None,
     review_size: Annotated[
         int | None, typer.Option(help="The most rejects kept, and the most sampled images.")
+    ] = None,
+    review_queue_size: Annotated[
+        int | None, typer.Option(help="The most accepted images kept as worth a look; 0 for none.")
     ] = None,
     review_days: Annotated[float | None, typer.Option(help="How long an image is kept.")] = None,
     review_sample_rate: Annotated[

@@ -12,6 +12,7 @@ from oodguard.errors import OodguardError
 from oodguard.server.protocol.hosts import AllowedHosts
 from oodguard.server.protocol.middleware import ObserveRequests, error_response
 from oodguard.server.routes import (
+    examples,
     inference_protocol,
     models,
     predict,
@@ -40,5 +41,6 @@ def create_app(service: Service, hosts: AllowedHosts) -> ASGIApp:
     for routes in (predict, inference_protocol, threshold, traffic, models, review, status):
         app.include_router(routes.router)
     app.include_router(threshold.admin_router)
+    app.include_router(examples.router)
     app.mount("/static", status.PageFiles(directory=status.STATIC))
     return predict.Shortcut(app, service.metrics, hosts)

@@ -15,8 +15,10 @@ from oodguard.server.protocol.budget import Budget
 from oodguard.server.protocol.middleware import without_frames
 from oodguard.server.protocol.uploads import MAX_REQUEST_BYTES, Body, NamedFile, read_body
 from oodguard.server.serving.deployment import Deployment, Served
+from oodguard.server.serving.examples import ExampleIndex
 from oodguard.server.serving.periodic import PeriodicTask
 from oodguard.server.serving.review.collector import Collector
+from oodguard.server.serving.review.queue import Arrival
 from oodguard.server.serving.review.store import ReviewStore
 from oodguard.server.serving.traffic import RECENT_IMAGES, SIGNALS
 from oodguard.server.settings import Settings
@@ -34,7 +36,7 @@ class Service:
         self.database = Database(settings.state_place)
         self.access = Access(settings)
         self.deployment = deployment = Deployment(guard, settings, self.database, self.metrics)
-        self.kept = ReviewStore(self.database, settings.review_size)
+        self.kept = ReviewStore(self.database, settings.review_size, settings.review_queue_size)
         self.collector = Collector(self.kept, settings) if settings.review else None
         self.queue = Budget(settings.max_queue, "The queue of images is full; retry shortly.")
         self.uploads = Budget(
@@ -52,6 +54,12 @@ class Service:
         ]
         if self.collector:
             self.tasks.append(PeriodicTask("keeping images for review", 1, self.collector.write))
+        self.examples: ExampleIndex | None = None
+        if settings.examples:
+            self.examples = ExampleIndex(
+                settings.examples, deployment, lambda: self.queue.used > 0, lambda: self.stopping
+            )
+            self.tasks.append(PeriodicTask("indexing examples", POLL_SECONDS, self.examples.follow))
         self._publish_gauges()
 
     @property
@@ -92,7 +100,8 @@ class Service:
                 self.metrics.verdict(verdict)
                 served.traffic.add(result.score, result.predicted)
                 if self.collector:
-                    self.collector.offer(guard.bundle, file.name, result, verdict.rejected)
+                    rate = revision.calibration.reject_rate
+                    self.collector.offer(Arrival(guard.bundle, file.name, result, verdict, rate))
                 outcomes.append(verdict)
         return outcomes
 

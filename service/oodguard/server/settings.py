@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     BeforeValidator,
+    DirectoryPath,
     Field,
     PositiveInt,
     SecretStr,
@@ -45,8 +46,10 @@ class Settings(BaseSettings):
     admin_token: SecretStr | None = None
     api_key: SecretStr | None = None
     models: Path = Path("models")
+    examples: DirectoryPath | None = None
     review: bool = False
     review_size: int = Field(500, ge=1, le=2000)
+    review_queue_size: int = Field(100, ge=0, le=2000)
     review_days: float = Field(7, gt=0, le=3650)
     review_sample_rate: float = Field(0.1, ge=0, le=1)
     # Longer than the idle time of common load balancers, which would else reuse a closing socket.

@@ -12,13 +12,13 @@ from oodguard.calibration.held_out import UNLABELLED
 from oodguard.calibration.outliers import describe_accepted
 from oodguard.images import decode
 from oodguard.text import printable, spreadsheet_safe
+from oodguard.thumbnails import thumbnail_uri
 from oodguard_training.bundling.summary import Summary
 from oodguard_training.data.photos import Finding
 from oodguard_training.reporting import (
     ACCEPTED_COLOUR,
     REJECTED_COLOUR,
     figure_uri,
-    thumbnail_uri,
     write_report,
 )
 

@@ -27,6 +27,14 @@ def evaluate(
     ood: Annotated[
         list[Path] | None, Option(metavar="DIR...", help="Folders of OOD images.")
     ] = None,
+    against: Annotated[
+        str | None,
+        Option(metavar="BUNDLE", help="Compare with this bundle, on the same clean photos."),
+    ] = None,
+    examples: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="The training photos, to show the nearest in the report."),
+    ] = None,
     family: Annotated[
         list[str] | None,
         Option(metavar="NAME...", help=f"{', '.join(Family)}; or all, for all but the last."),
@@ -56,6 +64,7 @@ def evaluate(
     for output in filter(None, (json, report)):
         _check_writable(output)
 
+    from oodguard_training.evaluate.comparison_tables import comparison_tables, listed_photos
     from oodguard_training.evaluate.report import write_evaluation_report
     from oodguard_training.evaluate.run import evaluate as run
     from oodguard_training.evaluate.tables import print_evaluation
@@ -67,6 +76,8 @@ def evaluate(
         ood or [],
         family or (),
         config,
+        against=against,
+        examples=examples,
         reference=reference,
         apart=apart or (),
         add_strong=strong,
@@ -79,7 +90,7 @@ def evaluate(
     console = Console()
     if not console.is_terminal:
         console.width = PIPED_WIDTH
-    print_evaluation(evaluation, console)
+    print_evaluation(evaluation, console, comparison_tables(evaluation) + listed_photos(evaluation))
     write_evaluation_report(evaluation, report)
     say(f"Report: {report}")
 

@@ -1,13 +1,15 @@
 """Runs the families on one set, each reusing what an earlier one found."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 
 import numpy as np
 import torch
 from rich.markup import escape
 
+from oodguard.examples import Examples
+from oodguard.guard import Guard
 from oodguard_training.attacks import suites
 from oodguard_training.attacks.suites import PAPER_RADIUS
 from oodguard_training.attacks.worst_case import Attack, AttackTarget, WorstCase
@@ -16,10 +18,10 @@ from oodguard_training.evaluate.results import Condition, Example, Outcome
 from oodguard_training.evaluate.sets import ScoredSet
 from oodguard_training.progress import track
 
-EXAMPLES = 6
+EXAMPLES, NEIGHBOURS = 6, 3
 
 
-def natural(images: ScoredSet, *, is_id: bool) -> Outcome:
+def natural(images: ScoredSet, guard: Guard, training: Examples | None, *, is_id: bool) -> Outcome:
     """The clean scores. The examples are the images that the guard is most wrong about."""
     scores = images.scores
     worst = np.argsort(-scores if is_id else scores, kind="stable")[:EXAMPLES].tolist()
@@ -27,6 +29,12 @@ def natural(images: ScoredSet, *, is_id: bool) -> Outcome:
         Example(images.caption(images.paths[index]), pixels, scores[index], scores[index], "clean")
         for index, pixels in zip(worst, images.pixels(worst), strict=True)
     )
+    if training:
+        scored = guard.batcher.stream(images.paths[index] for index in worst)
+        examples = tuple(
+            replace(example, nearest=tuple(training.nearest(each.result().embedding, NEIGHBOURS)))
+            for example, each in zip(examples, scored, strict=True)
+        )
     return Outcome(scores, ("clean",) * len(scores), examples)
 
 

@@ -1,5 +1,6 @@
 """The evaluation as one HTML file, with its plots and sample images inside."""
 
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -7,11 +8,20 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from oodguard.images import Pixels
+from oodguard.thumbnails import thumbnail_uri
 from oodguard_training.evaluate import tables
+from oodguard_training.evaluate.comparison_tables import comparison_headlines, comparison_tables
 from oodguard_training.evaluate.config import Family
-from oodguard_training.evaluate.results import Condition, Evaluation, IdFigures, Outcome
+from oodguard_training.evaluate.results import (
+    Condition,
+    Disagreement,
+    Evaluation,
+    IdFigures,
+    Outcome,
+)
 from oodguard_training.metrics import PAPER_REJECT_RATE, acceptance_curve
-from oodguard_training.reporting import figure_uri, thumbnail_uri, write_report
+from oodguard_training.reporting import figure_uri, write_report
 
 ID_COLOUR = "#b8c0cc"
 BINS = 50
@@ -29,16 +39,35 @@ def write_evaluation_report(evaluation: Evaluation, path: Path) -> None:
         "evaluation.html",
         evaluation=evaluation,
         tables=[
+            *comparison_tables(evaluation),
             *reversed(tables.main_tables(evaluation)),
             tables.attack_table(evaluation),
             tables.class_table(evaluation),
         ],
         footnotes=tables.footnotes(evaluation),
-        headlines=tables.headlines(evaluation),
+        headlines=tables.headlines(evaluation) + comparison_headlines(evaluation),
+        disagreements=_disagreements(evaluation),
         plots=plots,
         risks=risks,
         thumbnail=thumbnail_uri,
     )
+
+
+def _disagreements(evaluation: Evaluation) -> dict[str, list[tuple[Disagreement, Pixels]]]:
+    """The pictured ones, under a heading for each set and change."""
+    everything = evaluation.comparison.disagreements if evaluation.comparison else ()
+    counts = Counter((each.set, each.is_id, each.change) for each in everything)
+    galleries = {}
+    for key in sorted(counts, key=lambda key: (not key[1], key)):
+        name, is_id, change = key
+        shown = [
+            (each, pixels)
+            for each, pixels in evaluation.evidence.disagreements
+            if (each.set, each.is_id, each.change) == key
+        ]
+        side = "ID" if is_id else "OOD"
+        galleries[f"{side}, {name}: {change.words.lower()}, {len(shown)} of {counts[key]}"] = shown
+    return galleries
 
 
 def _plot(evaluation: Evaluation, outcomes: dict[Condition, Outcome]) -> Figure:

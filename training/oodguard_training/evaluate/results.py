@@ -2,10 +2,13 @@
 
 import json
 from dataclasses import asdict, dataclass, field, replace
+from enum import StrEnum
 
 import numpy as np
 from numpy.typing import NDArray
 
+from oodguard.examples import Neighbour
+from oodguard.text import printable
 from oodguard_training.evaluate.config import EvalConfig, Family
 from oodguard_training.metrics import Detection, Estimate, Scores
 
@@ -93,12 +96,74 @@ class AttackRow:
 
 
 @dataclass(frozen=True)
+class PairedFigure:
+    """One figure of both bundles on one set. `change` is `bundle` less `against`."""
+
+    set: str
+    is_id: bool
+    images: int
+    measure: str
+    bundle: float
+    against: float
+    change: Estimate
+
+
+class Change(StrEnum):
+    """How a photo's verdict changes, from the other bundle to the one under evaluation."""
+
+    NEWLY_REJECTED = "newly_rejected"
+    NEWLY_ACCEPTED = "newly_accepted"
+    OTHER_LABEL = "other_label"
+    OTHER_CERTAINTY = "other_certainty"
+
+    @property
+    def words(self) -> str:
+        return self.replace("_", " ").capitalize()
+
+
+@dataclass(frozen=True)
+class Answer:
+    label: str
+    ood_score: float
+    rejected: bool
+    uncertain: bool
+
+    def __str__(self) -> str:
+        if self.rejected:
+            return "rejected"
+        return printable(self.label) + (", uncertain" if self.uncertain else "")
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    set: str
+    is_id: bool
+    name: str
+    change: Change
+    bundle: Answer
+    against: Answer
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Another bundle on the same clean photos. Each is judged at its own γ."""
+
+    against: str
+    digest: str
+    gamma: float
+    figures: tuple[PairedFigure, ...]
+    disagreements: tuple[Disagreement, ...]
+
+
+@dataclass(frozen=True)
 class Example:
     name: str
     pixels: NDArray[np.uint8]
     score: float
     clean_score: float
     found_by: str
+    nearest: tuple[Neighbour, ...] = ()
+    """Training photos, if a folder of them was given."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +181,8 @@ class Evidence:
 
     inside: dict[Condition, Outcome] = field(default_factory=dict)
     outside: dict[str, dict[Condition, Outcome]] = field(default_factory=dict)
+    disagreements: list[tuple[Disagreement, NDArray[np.uint8]]] = field(default_factory=list)
+    """A few of the comparison's, with their pixels."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +201,7 @@ class Evaluation:
     adversarial: tuple[AttackRow, ...]
     notes: tuple[str, ...]
     evidence: Evidence = field(repr=False, compare=False)
+    comparison: Comparison | None = None
 
     def figures(
         self, family: str, ood_set: str | None = None, radius: int | None = None

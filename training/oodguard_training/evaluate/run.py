@@ -8,11 +8,13 @@ from pathlib import Path
 from oodguard.bundle.files import WEIGHTS
 from oodguard.calibration import Calibration
 from oodguard.errors import UsageError, listing
+from oodguard.examples import Examples
 from oodguard.guard import Guard
 from oodguard.options import Device
 from oodguard.text import printable
 from oodguard_training.attacks.suites import PAPER_RADIUS
 from oodguard_training.evaluate.adversarial import adversarial
+from oodguard_training.evaluate.comparison import compare, pictures_of
 from oodguard_training.evaluate.config import (
     GRADIENT_FAMILIES,
     ROBUSTNESS_FAMILIES,
@@ -23,11 +25,18 @@ from oodguard_training.evaluate.config import (
 from oodguard_training.evaluate.families import Attacker, natural
 from oodguard_training.evaluate.figures import Figures
 from oodguard_training.evaluate.results import AttackRow, Condition, Evaluation, Evidence, IdFigures
-from oodguard_training.evaluate.sets import ImageSet, check_classes, name_folders, score_set
+from oodguard_training.evaluate.sets import (
+    ImageSet,
+    ScoredSet,
+    check_classes,
+    name_folders,
+    score_set,
+)
 from oodguard_training.evaluate.target import build_target, doubts_about
 from oodguard_training.guards.weights import restore_guard
 from oodguard_training.metrics import PAPER_REJECT_RATE
 from oodguard_training.options import Folder
+from oodguard_training.progress import track
 from oodguard_training.tensors import torch_device
 
 __all__ = ["Evaluation", "evaluate"]
@@ -42,6 +51,8 @@ def evaluate(
     families: Iterable[str] = (),
     effort: EvalConfig | None = None,
     *,
+    against: Folder | None = None,
+    examples: Folder | None = None,
     reference: Folder | None = None,
     apart: Collection[str] = (),
     add_strong: bool = True,
@@ -52,14 +63,19 @@ def evaluate(
     """Evaluate `bundle` on held-out ID photos and on OOD folders, which a mapping can name.
 
     The sets named in `apart` are reported beside the mean and not counted in it. `reference`
-    holds training photos for the family `adversarial`.
+    holds training photos for the family `adversarial`. `against` is a bundle to compare with,
+    and `examples` holds training photos to show beside the report's images.
     """
     if batch_size is not None and batch_size < 1:
         raise UsageError(f"batch_size must be at least 1, not {batch_size}.")
     chosen = choose_families(families, add_strong=add_strong)
-    if isinstance(ood, str | os.PathLike) or not (ood or chosen[1:] == (Family.ADVERSARIAL,)):
-        raise UsageError("Give a list of OOD folders, as --ood; only adversarial needs none.")
+    needs_ood = chosen[1:] != (Family.ADVERSARIAL,) and (against is None or len(chosen) > 1)
+    if isinstance(ood, str | os.PathLike) or (needs_ood and not ood):
+        raise UsageError(
+            "Give a list of OOD folders, as --ood; only adversarial and --against need none."
+        )
     guard = Guard.load(bundle, device)
+    other = None if against is None else Guard.load(against, device)
     if Family.ADVERSARIAL in chosen:
         _require_weights(guard, [Family.ADVERSARIAL])
     effort = effort or EvalConfig()
@@ -77,16 +93,30 @@ def evaluate(
         check_classes(references, guard.manifest.classes)
     ood_images = _draw_ood(ood, id_path, effort)
     in_mean = _sets_in_mean([images.name for images in ood_images], apart)
-    inside, *outsides = (
+    training = None if examples is None else _index(guard, Path(examples))
+    inside, *outsides = scored = [
         score_set(guard, images, skip_unusable=skip_unusable) for images in [id_images, *ood_images]
-    )
+    ]
+    notes = [note for images in scored for note in images.skipped]
+    if training and not training.fitted:
+        notes.append("The bundle was fitted on none of the examples shown as nearest photos.")
+    comparison = None
+    if other:
+        called = f"the other bundle, {printable(other.manifest.name)},"
+        theirs = [score_set(other, s, skip_unusable=skip_unusable, called=called) for s in scored]
+        # Every figure is then of the photos that both bundles can be judged on.
+        pairs = [(ours.only(each.paths), each) for ours, each in zip(scored, theirs, strict=True)]
+        inside, *outsides = (ours for ours, _ in pairs)
+        comparison = compare(guard, other, pairs[0], pairs[1:], effort.seed)
+        notes += [note for images in theirs for note in images.skipped]
+        notes += _classes_unknown_to(other, inside)
 
     figures = Figures(inside.scores, guard.calibration.threshold, effort)
     evidence = Evidence(
-        inside={CLEAN: natural(inside, is_id=True)},
-        outside={images.name: {CLEAN: natural(images, is_id=False)} for images in outsides},
+        inside={CLEAN: natural(inside, guard, training, is_id=True)},
+        outside={s.name: {CLEAN: natural(s, guard, training, is_id=False)} for s in outsides},
+        disagreements=list(pictures_of(comparison, inside, outsides)) if comparison else [],
     )
-    notes = [note for images in (inside, *outsides) for note in images.skipped]
     if len(inside.scores) * PAPER_REJECT_RATE < 1:
         notes.append("With fewer than 20 ID images, the 5% threshold rejects none of them.")
 
@@ -138,7 +168,24 @@ def evaluate(
         adversarial=attacks,
         notes=tuple(notes),
         evidence=evidence,
+        comparison=comparison,
     )
+
+
+def _index(guard: Guard, folder: Path) -> Examples:
+    return Examples.index(
+        guard, folder, lambda paths: track(guard.batcher.stream(paths), "Examples", len(paths))
+    )
+
+
+def _classes_unknown_to(other: Guard, inside: ScoredSet) -> list[str]:
+    found = {label for path in inside.paths if (label := inside.class_of(path))}
+    if not (unknown := sorted(found - set(other.manifest.classes))):
+        return []
+    return [
+        f"{printable(other.manifest.name)} does not know {listing(unknown, 10)}, so it can only "
+        "reject those ID images or get them wrong."
+    ]
 
 
 def _broken_promises(inside: IdFigures, calibration: Calibration) -> list[str]:

@@ -1,7 +1,7 @@
 """Folders of images: naming them, drawing from them, and scoring them as they would be served."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +58,17 @@ class ScoredSet(ImageSet):
     def pixels(self, indices: Iterable[int]) -> Pixels:
         return np.stack([decode(self.paths[index], self.spec) for index in indices])
 
+    def only(self, paths: Sequence[Path]) -> "ScoredSet":
+        index_of = {path: index for index, path in enumerate(self.paths)}
+        rows = [index_of[path] for path in paths]
+        return replace(
+            self,
+            paths=list(paths),
+            scores=self.scores[rows],
+            predictions=[self.predictions[row] for row in rows],
+            confidences=self.confidences[rows],
+        )
+
 
 def name_folders(folders: Sequence[Path]) -> dict[str, Path]:
     """Name `mnist/test` mnist; where names would clash, use as much of the path as it takes."""
@@ -93,7 +104,9 @@ def check_classes(inside: ImageSet, classes: Sequence[str]) -> None:
         )
 
 
-def score_set(guard: Guard, images: ImageSet, *, skip_unusable: bool) -> ScoredSet:
+def score_set(
+    guard: Guard, images: ImageSet, *, skip_unusable: bool, called: str = "the bundle"
+) -> ScoredSet:
     """Score each image through the serving code, refusing those that would bend the figures."""
     paths, verdicts, unreadable, fitted = [], [], [], []
     futures = track(
@@ -118,7 +131,7 @@ def score_set(guard: Guard, images: ImageSet, *, skip_unusable: bool) -> ScoredS
         f"{len(names)} of {len(images.paths)} images {problem}: {listing(names, 10)}."
         for problem, names in [
             ("cannot be read", unreadable),
-            ("are photos that the bundle was fitted on, which would flatter it", fitted),
+            (f"are photos that {called} was fitted on, which would flatter it", fitted),
         ]
         if names
     ]

@@ -77,6 +77,13 @@ def footnotes(evaluation: Evaluation) -> list[str]:
         f"The bundle's γ is {evaluation.gamma:.6g}; {evaluation.threshold_at_5:.6g} is the lowest "
         f"threshold that rejects at most 5% of these ID images. Seed {effort.seed}.",
     ]
+    if comparison := evaluation.comparison:
+        lines.append(
+            f"The other bundle's γ is {comparison.gamma:.6g}. Changes are in points, with paired "
+            "intervals, and are called better or worse where the interval leaves out 0. Wrong and "
+            "acted on is the share of all ID images that get a wrong label and are neither "
+            "rejected nor uncertain."
+        )
     if len(evaluation.sets_in_mean) > 1:
         lines.append(f"The mean is unweighted, over {', '.join(evaluation.sets_in_mean)}.")
     if evaluation.strong_members:
@@ -90,8 +97,8 @@ def footnotes(evaluation: Evaluation) -> list[str]:
     return lines
 
 
-def print_evaluation(evaluation: Evaluation, console: Console) -> None:
-    for table in main_tables(evaluation):
+def print_evaluation(evaluation: Evaluation, console: Console, more: Sequence[Table] = ()) -> None:
+    for table in [*main_tables(evaluation), *more]:
         print_table(table, console)
     for line in footnotes(evaluation):
         console.print(Text(line, style="dim"))

@@ -1,13 +1,14 @@
 """The JSON that the review routes take and give."""
 
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from oodguard.server.protocol.schemas import RateRequest, example
 
 Id = Annotated[int, Field(ge=0, lt=2**63)]
+Reason = Literal["cluster", "near_threshold"]
 
 
 class ReviewImage(BaseModel):
@@ -21,6 +22,7 @@ class ReviewImage(BaseModel):
     sampled: bool
     labelled: bool
     label: str | None = Field(description="Null on a labelled image means: of no class.")
+    reason: Reason | None = Field(description="Why it is in the queue, if it is.")
 
 
 class HiddenImages(BaseModel):
@@ -31,8 +33,13 @@ class HiddenImages(BaseModel):
 class Review(BaseModel):
     rejects: list[list[ReviewImage]] = Field(description="In groups by likeness, largest first.")
     sample: list[ReviewImage] = Field(description="Drawn from all traffic, oldest first.")
+    queue: list[ReviewImage] = Field(
+        description="Accepted images that are worth a look: by reason, the most suspect first."
+    )
+    queue_groups: list[list[int]] = Field(description="The ids of its clusters, by likeness.")
     labelled: list[ReviewImage] = Field(description="Every labelled image, oldest first.")
     size: int = Field(description="The most images in the sample, and the most other rejects.")
+    queue_size: int = Field(description="The most unlabelled images in the queue.")
     sample_full: bool = Field(description="If so, it takes no new images.")
     rejects_full: bool = Field(description="If so, unlabelled ones make way for new ones.")
     skipped: int = Field(description="Rejects that this replica has dropped since it started.")

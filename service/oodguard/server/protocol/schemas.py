@@ -108,6 +108,7 @@ class ModelInfo(Manifest):
     device_note: str | None = Field(description="Why `auto` did not get CUDA.")
     limits: dict[str, int]
     review: bool = Field(description="Whether images are kept for review.")
+    examples: bool = Field(description="Whether it can show the nearest training photos.")
 
 
 class AdminRequest(BaseModel):

@@ -1,5 +1,6 @@
 """Routes that judge images."""
 
+from contextlib import AbstractAsyncContextManager
 from typing import Annotated
 
 from fastapi import APIRouter, FastAPI, Query, Request, Response
@@ -23,6 +24,7 @@ from oodguard.server.protocol.schemas import (
     takes,
     with_fields,
 )
+from oodguard.server.protocol.uploads import Body
 from oodguard.server.service import service_of
 
 TopK = Annotated[int, Query(ge=1, description="How many classes to list.")]
@@ -30,28 +32,29 @@ TopK = Annotated[int, Query(ge=1, description="How many classes to list.")]
 PREDICT_PATH = "/predict"
 ENVELOPE_BYTES = 65_536
 BASE64_GROWTH = 1.4  # four thirds, and line breaks
+ONE_IMAGE = takes(
+    {
+        "multipart/form-data": with_fields("image", image=FILE),
+        "application/octet-stream": FILE,
+        "application/json": with_fields("image", image={"type": "string"}),
+    }
+)
 
 router = APIRouter(tags=["predictions"], responses=problems(400, 401, 408, 413, 415, 422, 503))
 
 
-@router.post(
-    PREDICT_PATH,
-    openapi_extra=takes(
-        {
-            "multipart/form-data": with_fields("image", image=FILE),
-            "application/octet-stream": FILE,
-            "application/json": with_fields("image", image={"type": "string"}),
-        }
-    )
-    | MAY_NEED_KEY,
-)
+def one_image_body(request: Request) -> AbstractAsyncContextManager[Body]:
+    growth = BASE64_GROWTH if "json" in request.headers.get("content-type", "") else 1
+    max_bytes = int(MAX_IMAGE_BYTES * growth) + ENVELOPE_BYTES
+    return service_of(request).body(request, max_bytes=max_bytes, max_files=1)
+
+
+@router.post(PREDICT_PATH, openapi_extra=ONE_IMAGE | MAY_NEED_KEY)
 async def predict(request: Request, top_k: TopK = DEFAULT_TOP_K) -> Verdict:
     """Judge one image: a multipart file, a raw body, or base64 in JSON. A rejection is a 200."""
     service = service_of(request)
     service.admit(request)
-    growth = BASE64_GROWTH if "json" in request.headers.get("content-type", "") else 1
-    max_bytes = int(MAX_IMAGE_BYTES * growth) + ENVELOPE_BYTES
-    async with service.body(request, max_bytes=max_bytes, max_files=1) as body:
+    async with one_image_body(request) as body:
         [outcome] = await service.predict([await body.single_image()], top_k)
     if isinstance(outcome, OodguardError):
         raise outcome

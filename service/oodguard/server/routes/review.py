@@ -55,9 +55,17 @@ def _reviewing(request: Request) -> Service:
     return service
 
 
+def kept_png(request: Request, image_id: int) -> bytes:
+    service = _reviewing(request)
+    png = service.kept.png(service.served.guard.bundle.digest, image_id)
+    if png is None:
+        raise NotFoundError(f"No image {image_id} is kept.")
+    return png
+
+
 @router.get("/review")
 def review(request: Request, grouped: Grouped = True) -> Review:
-    """The rejected images, the random sample and the labelled images of the model in service."""
+    """The rejects, the random sample, the queue and the labelled images of the model in service."""
     service = _reviewing(request)
     bundle, store = service.served.guard.bundle, service.kept
     kept, hidden = store.images(bundle.digest), distinct(store.hidden_images(bundle.digest))
@@ -66,12 +74,20 @@ def review(request: Request, grouped: Grouped = True) -> Review:
         return [_described(image, bundle.manifest.classes) for image in distinct(images)]
 
     rejects = {image.id: image for image in shown(each for each in kept if each.rejected)}
-    groups = [list(rejects)] if rejects else []
-    if grouped:
-        embeddings = store.reject_embeddings(bundle.digest)
-        groups = group_alike({id_: each for id_, each in embeddings.items() if id_ in rejects})
+    queued = (image for image in kept if image.reason)
+    queue = shown(sorted(queued, key=lambda image: (image.reason, -(image.priority or 0))))
+    embeddings = store.embeddings(bundle.digest) if grouped else {}
+
+    def groups(ids: list[int]) -> list[list[int]]:
+        if grouped:
+            return group_alike({id_: embeddings[id_] for id_ in ids if id_ in embeddings})
+        return [ids] if ids else []
+
     return Review(
-        rejects=[[rejects[id_] for id_ in group] for group in groups],
+        rejects=[[rejects[id_] for id_ in group] for group in groups(list(rejects))],
+        queue=queue,
+        queue_groups=groups([image.id for image in queue if image.reason == "cluster"]),
+        queue_size=sum(store.queue_room.values()),
         sample=shown(image for image in kept if image.sampled),
         labelled=shown(image for image in kept if image.labelled),
         size=store.size,
@@ -89,11 +105,7 @@ def review(request: Request, grouped: Grouped = True) -> Review:
 )
 def image(request: Request, image_id: Annotated[int, Path(ge=0, lt=2**63)]) -> Response:
     """One image, as the model saw it."""
-    service = _reviewing(request)
-    png = service.kept.png(service.served.guard.bundle.digest, image_id)
-    if png is None:
-        raise NotFoundError(f"No image {image_id} is kept.")
-    return Response(png, media_type="image/png", headers=PRIVATE)
+    return Response(kept_png(request, image_id), media_type="image/png", headers=PRIVATE)
 
 
 @router.post("/review/labels", openapi_extra=takes_json(LabelRequest))
@@ -163,18 +175,21 @@ async def recalibrate_from_sample(request: Request, dry_run: DryRun = False) -> 
 @router.delete("/review/pools/{pool}")
 def discard(
     request: Request,
-    pool: Literal["sample", "rejects", "labelled"],
+    pool: Literal["sample", "rejects", "queue", "labelled"],
     keep_labelled: KeepLabelled = False,
     expected_labelled: ExpectedLabelled = None,
 ) -> Counted:
-    """Empty the sample, or delete the rejects or the labelled images that are outside it.
+    """Empty the sample, or delete the rejects, the unlabelled queue or the labelled images.
 
-    The sample's rejected and labelled images stay on, as such. Other models' are never touched.
+    The sample's rejected and labelled images stay on, as such, and only `sample` changes the
+    sample. Other models' images are never touched.
     """
     service = _reviewing(request)
     digest, store = service.served.guard.bundle.digest, service.kept
     if pool == "sample":
         return Counted(images=store.discard_sample(digest))
+    if pool == "queue":
+        return Counted(images=store.discard_queue(digest))
     if pool == "rejects":
         return Counted(images=store.discard_rejects(digest, keep_labelled=keep_labelled))
     return Counted(images=store.discard_labelled(digest, expected_labelled))
@@ -192,4 +207,5 @@ def _described(image: KeptImage, classes: list[str]) -> ReviewImage:
         sampled=image.sampled,
         labelled=image.labelled,
         label=image.label,
+        reason=image.reason,
     )

@@ -49,6 +49,7 @@ async def model(request: Request) -> ModelInfo:
             "batch_files": service.max_batch,
         },
         review=service.settings.review,
+        examples=service.examples is not None,
     )
 
 

@@ -78,6 +78,8 @@ kept_images = sql.Table(
     sql.Column("label", sql.Text),
     sql.Column("embedding", sql.LargeBinary, nullable=False),
     sql.Column("png", sql.LargeBinary, nullable=False),
+    sql.Column("reason", sql.String(20)),  # why an accepted image is in the queue
+    sql.Column("priority", sql.Double),
     # Else SQLite reuses ids, and a label could land on another image than the one shown.
     sqlite_autoincrement=True,
 )

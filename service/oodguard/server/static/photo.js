@@ -1,13 +1,17 @@
 // Sends each chosen photo to /predict, and shows the verdicts.
 
 import { Problem, byId, counted, element, explain, percent, row, short, write } from "./common.js";
+import { secretFor } from "./credentials.js";
 import { markHistogram } from "./histogram.js";
 import { live, onUpdate, refresh, versionOf } from "./live.js";
+import { clearNearest, showNearest } from "./nearest.js";
 import { call } from "./server.js";
 
 const UPLOAD_SECONDS = 60, BYTES_A_MEGABYTE = 1e6;
 // A photo is `{ file, url, tile }` and, once judged, a `verdict` with its `version`, or a `problem`.
 let photos = [], current = null, judging = false;
+// The verdict that the nearest training photos on screen belong to.
+let explained = null;
 
 // How a photo stands: its `kind` is its CSS class and its word in the summary.
 function outcome({ file, verdict, version, problem }) {
@@ -41,6 +45,21 @@ function showCurrent() {
   byId("classes").replaceChildren(...(verdict?.predictions ?? []).map(bar));
   byId("judge-again").hidden = kind !== "outdated" && kind !== "failed";
   markHistogram({ verdict });
+  if (verdict !== explained) {
+    explained = verdict;
+    clearNearest("nearest");
+    byId("show-nearest").hidden = !(verdict && live.model?.examples);
+    // A rejection is explained unasked, unless that would mean asking for the token.
+    if (kind === "rejected" && live.model?.examples && secretFor("token")) explainCurrent({ unprompted: true });
+  }
+}
+
+async function explainCurrent(options) {
+  const verdict = explained, body = new FormData();
+  body.append("image", current.file);
+  byId("show-nearest").hidden = true;
+  const shown = await showNearest("nearest", "examples/nearest", { method: "POST", body, seconds: UPLOAD_SECONDS, ...options });
+  if (shown === false && verdict === explained) byId("show-nearest").hidden = false;
 }
 
 function render() {
@@ -118,6 +137,7 @@ byId("judge-again").onclick = () => {
   }
   judgeWaiting();
 };
+byId("show-nearest").onclick = () => explainCurrent();
 byId("clear-photos").onclick = () => {
   for (const { url } of photos.splice(0)) URL.revokeObjectURL(url);
   byId("photos").replaceChildren();

@@ -54,7 +54,7 @@ async function open(name) {
 // The tiles show only what the server has stored, whoever labelled them.
 async function sync(options) {
   if (!pool || !(await read("?grouped=false", options))) return;
-  updateTiles([...kept.rejects.flat(), ...kept.sample, ...kept.labelled]);
+  updateTiles([...kept.rejects.flat(), ...kept.queue, ...kept.sample, ...kept.labelled]);
   render();
 }
 
@@ -135,6 +135,7 @@ onUpdate(({ newModel }) => {
 const clicks = {
   [LABEL_STATUS]: {
     "show-rejects": () => open("rejects"),
+    "show-queue": () => open("queue"),
     "show-sample": () => open("sample"),
     "show-labelled": () => open("labelled"),
     "show-new": () => open(pool),

@@ -2,6 +2,7 @@
 
 import { byId, element, short, when, write } from "./common.js";
 import { live } from "./live.js";
+import { clearNearest, showNearest } from "./nearest.js";
 import { admin } from "./server.js";
 
 const tiles = new Map(); // id -> { image, tile }
@@ -27,6 +28,9 @@ const pictures = new IntersectionObserver((entries) => {
   }
 }, { rootMargin: "400px" });
 
+// It may have been opened again by the time that this event comes.
+byId("enlarged").onclose = () => byId("enlarged").open || clearNearest("enlarged-nearest");
+
 export function labelText(label) {
   if (label === null) return "no class";
   return live.model.classes.includes(label) ? label : `${label} (new)`;
@@ -51,6 +55,7 @@ function makeTile(image) {
     byId("enlarged-image").src = picture.src;
     write("enlarged-caption", title);
     byId("enlarged").showModal();
+    if (live.model.examples) showNearest("enlarged-nearest", `examples/nearest/${image.id}`);
   };
   return element("div", { className: "kept" }, tile, element("button", { className: "enlarge", title: "Enlarge", ariaLabel: "Enlarge", onclick }, "⤢"));
 }

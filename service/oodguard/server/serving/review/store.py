@@ -15,6 +15,7 @@ import sqlalchemy as sql
 from numpy.typing import NDArray
 
 from oodguard.errors import ConflictError, NotFoundError
+from oodguard.server.protocol.review_schemas import Reason
 from oodguard.server.serving.review.labels import spelt_as
 from oodguard.server.state.database import Database
 from oodguard.server.state.tables import kept_images
@@ -26,6 +27,7 @@ Condition = sql.ColumnElement[bool]
 
 _column = kept_images.c
 _pooled_reject = _column.rejected & ~_column.sampled
+_queued = _column.reason.is_not(None)
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class KeptImage:
     sampled: bool
     labelled: bool
     label: str | None
+    reason: Reason | None
+    priority: float | None
 
 
 def distinct(images: Iterable[KeptImage]) -> list[KeptImage]:
@@ -56,25 +60,33 @@ def distinct(images: Iterable[KeptImage]) -> list[KeptImage]:
 
 
 class ReviewStore:
-    """Holds `size` sampled images and `size` other rejects, and labelled images beyond those."""
+    """Holds `size` sampled images, `size` other rejects, a queue, and labelled images beyond those.
 
-    def __init__(self, database: Database, size: int) -> None:
+    A queued image has a row of its own, which is never part of the sample.
+    """
+
+    def __init__(self, database: Database, size: int, queue_size: int) -> None:
         self._database, self.size = database, size
+        queue_size = min(queue_size, size)
+        half = queue_size // 2
+        self.queue_room: dict[Reason, int] = {"cluster": half, "near_threshold": queue_size - half}
 
     def add(self, digest: str, rows: Sequence[dict[str, Any]]) -> int:
         """Store images, and count the model's rejects that were deleted for want of room."""
-        query = _select(_live(digest), "pixel_digest", "sampled", "rejected", "labelled", "label")
+        names = ("pixel_digest", "sampled", "rejected", "reason", "labelled", "label")
+        query = _select(_live(digest), *names)
         with self._changing() as connection:
             kept = connection.execute(query).all()
             labels = {each.pixel_digest: each.label for each in kept if each.labelled}
             in_sample = {each.pixel_digest for each in kept if each.sampled}
             in_rejects = {each.pixel_digest for each in kept if each.rejected}
+            in_queue = {each.pixel_digest for each in kept if each.reason}
             newcomers = [
                 {**row, "labelled": photo in labels, "label": labels.get(photo)}
                 for row in rows
                 # Another replica may have stored it since the caller looked.
                 if (photo := row["pixel_digest"])
-                not in (in_sample if row["sampled"] else in_rejects)
+                not in (in_sample if row["sampled"] else in_queue if row["reason"] else in_rejects)
             ]
             if newcomers:
                 connection.execute(kept_images.insert(), newcomers)
@@ -88,8 +100,10 @@ class ReviewStore:
         """List every other model's images, oldest first."""
         return self._images(_unexpired() & (_column.bundle_digest != digest))
 
-    def reject_embeddings(self, digest: str) -> dict[int, NDArray[np.float16]]:
-        rows = self._database.rows(_select(_live(digest) & _column.rejected, "id", "embedding"))
+    def embeddings(self, digest: str) -> dict[int, NDArray[np.float16]]:
+        """Of the rejected and the queued images."""
+        wanted = _live(digest) & (_column.rejected | _queued)
+        rows = self._database.rows(_select(wanted, "id", "embedding"))
         return {row.id: np.frombuffer(row.embedding, EMBEDDING_TYPE) for row in rows}
 
     def png(self, digest: str, image_id: int) -> bytes | None:
@@ -127,6 +141,10 @@ class ReviewStore:
         with self._changing() as connection:
             return _delete(connection, pool & ~_column.labelled if keep_labelled else pool)
 
+    def discard_queue(self, digest: str) -> int:
+        with self._changing() as connection:
+            return _delete(connection, _live(digest) & _queued & ~_column.labelled)
+
     def discard_labelled(self, digest: str, expected: int | None) -> int:
         """Delete the labelled images outside the sample, if `expected` are labelled in all."""
         labelled = _live(digest) & _column.labelled
@@ -154,15 +172,19 @@ class ReviewStore:
     def _trim(self, connection: sql.Connection, digest: str) -> int:
         mine = _column.bundle_digest == digest
 
-        def surplus(pool: Condition, *order: sql.ColumnElement[Any]) -> Condition:
+        def surplus(pool: Condition, size: int, *order: sql.ColumnElement[Any]) -> Condition:
             ranked = sql.select(_column.id).where(pool).order_by(mine.desc(), *order)
-            return _column.id.in_(ranked.offset(self.size))
+            return _column.id.in_(ranked.offset(size))
 
+        for reason, room in self.queue_room.items():
+            waiting = (_column.reason == reason) & ~_column.labelled
+            _delete(connection, surplus(waiting, room, _column.priority.desc(), _column.id))
         # A full sample takes no newcomers, so its labelling can end. Going by id alone keeps what
         # is left of an earlier model's sample random.
-        _take_out_of_sample(connection, surplus(_column.sampled, _column.id))
+        _take_out_of_sample(connection, surplus(_column.sampled, self.size, _column.id))
         pool = _pooled_reject & (mine | ~_column.labelled)
-        oldest = surplus(pool, _column.labelled.desc(), _column.id.desc()) & ~_column.labelled
+        oldest = surplus(pool, self.size, _column.labelled.desc(), _column.id.desc())
+        oldest &= ~_column.labelled
         _delete(connection, oldest & ~mine)
         return _delete(connection, oldest)
 
@@ -196,7 +218,7 @@ def _take_out_of_sample(connection: sql.Connection, where: Condition) -> int:
 
 
 def _delete_unlisted(connection: sql.Connection) -> None:
-    _delete(connection, ~(_column.sampled | _column.rejected | _column.labelled))
+    _delete(connection, ~(_column.sampled | _column.rejected | _queued | _column.labelled))
 
 
 def _delete(connection: sql.Connection, where: Condition) -> int:
