@@ -64,7 +64,6 @@ def _describe(answer: dict[str, Any]) -> Iterator[str]:
     yield f"New γ        {_origin(after)}"
     yield f"{'Live γ' if answer['dry_run'] else 'Earlier γ':13}{_origin(before)}"
     yield f"Lets in      {describe_accepted(after['outliers_accepted'])}"
-    yield f"Let in       {describe_accepted(before['outliers_accepted'])}, before"
     lost = dict(answer["dropped"])
     if (by_hand := lost.pop("threshold", None)) is not None:
         yield f"Drops        the γ of {by_hand:.6g} set by hand, which fits {previous} only"

@@ -4,15 +4,13 @@ import asyncio
 
 from fastapi import Request
 
-from oodguard.server.protocol.schemas import FILES, takes, validated, with_fields
+from oodguard.server.protocol.schemas import FILES, blank_fields, takes, validated, with_fields
 from oodguard.server.protocol.swap_schemas import Bundles, Swapped, SwapRequest
 from oodguard.server.routes.admin import DryRun, admin_routes
 from oodguard.server.service import service_of
 from oodguard.server.serving.models_folder import bundle_names
 from oodguard.server.serving.recalibration import MAX_CALIBRATION_UPLOADS
 from oodguard.server.serving.swapping.run import swap_model
-
-_SCHEMA = SwapRequest.model_json_schema()
 
 router = admin_routes("models")
 
@@ -27,8 +25,8 @@ def models(request: Request) -> Bundles:
     "/model/swap",
     openapi_extra=takes(
         {
-            "application/json": _SCHEMA,
-            "multipart/form-data": with_fields("bundle", images=FILES, **_SCHEMA["properties"]),
+            "application/json": SwapRequest.model_json_schema(),
+            "multipart/form-data": with_fields("bundle", images=FILES, **blank_fields(SwapRequest)),
         }
     ),
 )
@@ -40,7 +38,8 @@ async def swap(request: Request, dry_run: DryRun = False) -> Swapped:
     service = service_of(request)
     async with service.body(request, max_files=MAX_CALIBRATION_UPLOADS) as body:
         is_form = body.raw is None
-        values = {k: v or None for k, v in body.fields.items()} if is_form else body.json()
+        fields = {k: v or None for k, v in body.fields.items() if v or k == "bundle"}
+        values = fields if is_form else body.json()
         asked = validated(SwapRequest, values, strict=not is_form)
         asked.dry_run |= dry_run
         review = service.kept if service.settings.review else None

@@ -126,6 +126,8 @@ class Deployment:
                 with in_turn(self._swapping):
                     if folder is None and self._copy:
                         self._copy.discard_unless(guard.bundle.digest)
+                        if after.revision.number > 1:  # `prepare` may have set its γ.
+                            self._copy.save(guard.bundle)
                     self._swaps.record(Choice(folder, guard.bundle.digest, _storable(models)))
                     self._install(after)
             return prepared

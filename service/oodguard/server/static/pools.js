@@ -22,7 +22,7 @@ export const POOLS = {
       ["Near the threshold", queue.filter(({ reason }) => reason === "near_threshold")],
     ].filter(([, images]) => images.length),
     summary: (images) => `${counted(images.length, "accepted image")} that may be lookalikes; ${unlabelled(images).length} unlabelled. ` +
-      "Most will be fine. They are no part of the random sample, and never set the threshold.",
+      "Many will be fine. This view never sets the threshold: only the random sample does.",
     discard: "Discard the unlabelled",
     question: () => "Delete the unlabelled images of this view, to make room for others? Labelled ones, and those in the random sample, are kept.",
     query: () => ({}),
