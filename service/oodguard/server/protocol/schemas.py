@@ -111,6 +111,7 @@ class ModelInfo(Manifest):
     limits: dict[str, int]
     review: bool = Field(description="Whether images are kept for review.")
     cannot_teach: str | None = Field(description="What teaching lacks, and how to get it.")
+    examples: bool = Field(description="Whether it can show the nearest training photos.")
 
 
 class AdminRequest(BaseModel):

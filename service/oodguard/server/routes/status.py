@@ -52,6 +52,7 @@ def model(request: Request) -> ModelInfo:
         },
         review=service.settings.review,
         cannot_teach=why_not_teachable(guard, served.revision.calibration),
+        examples=service.examples is not None,
     )
 
 
