@@ -30,6 +30,11 @@ class UnsupportedImageError(ImageError):
     code = "unsupported_image"
 
 
+class UnsupportedEncodingError(UsageError):
+    status = 415
+    code = "unsupported_encoding"
+
+
 class TooLargeError(UsageError):
     status = 413
     code = "too_large"
@@ -128,6 +133,13 @@ class StateError(UnavailableError):
     """The state store cannot be read or written."""
 
     code = "state_unavailable"
+
+
+def needs_extra(what: str, extra: str) -> str:
+    return (
+        f"{what} needs the extra `{extra}`: in the checkout, run `make install EXTRAS={extra}` "
+        f"or `pip install '.[{extra}]'`."
+    )
 
 
 def listing(problems: Sequence[str], most: int = 50) -> str:

@@ -4,26 +4,28 @@ import hashlib
 import io
 import math
 import os
-import stat
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache
+import traceback
+import zlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
+from oodguard import bit_depth, repairs
 from oodguard.errors import ImageError, ImageTooLargeError, UnsupportedImageError
-from oodguard.formats import FORMATS, format_of
+from oodguard.formats import format_of
+from oodguard.image_files import MAX_IMAGE_BYTES as MAX_IMAGE_BYTES
+from oodguard.image_files import bytes_of, open_image
 
 Pixels = NDArray[np.uint8]
 ImageSource = bytes | bytearray | memoryview | str | os.PathLike[str] | Image.Image | NDArray[Any]
 
-MAX_IMAGE_BYTES = 100_000_000
 MAX_DECODED_PIXELS = 70_000_000
 MAX_STORED_PIXELS = 260_000_000
 MAX_SIDE = 65_535
@@ -37,7 +39,6 @@ THUMBNAIL_BYTES, THUMBNAIL_PIXELS = 16_384, 64 * 64
 
 STRIP_PIXELS = 4_000_000
 
-PILLOW_FORMATS = ("PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
 UPRIGHT_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -64,6 +65,12 @@ class InputSpec(BaseModel):
         "crop-bilinear-1",
     ] = "stretch-bicubic-1"
     crop: float = Field(1, gt=0, le=1, description="The share of the shorter side that crop keeps.")
+    white_level: int | None = Field(
+        bit_depth.FULL_RANGE,
+        ge=255,
+        le=bit_depth.FULL_RANGE,
+        description="The 16-bit sample that is white. Null also ignores a TIFF's own tags.",
+    )
 
 
 class PixelBudget:
@@ -92,40 +99,31 @@ _budget = PixelBudget(MAX_DECODED_PIXELS + 10_000_000)
 
 def decode(source: ImageSource, spec: InputSpec) -> Pixels:
     """Return `source` as uint8 [height, width, 3], or raise an ImageError with the cause."""
-    try:
-        image = _open(source)
-        reduction = _reduction(image.size, spec)
-        stored = image.width * image.height
-        # `draft` changes the image, so a caller's own PIL image is left alone.
-        if image is not source and image.format == "JPEG" and reduction > 1:
-            image.draft(None, (image.width // reduction, image.height // reduction))
-            reduction = 1
-        # A progressive JPEG holds all its coefficients in memory at any output scale.
-        decoded = stored if image.info.get("progressive") else image.width * image.height
-        _check_size(image, stored, decoded)
-        # A thumbnail may be decoded on an event loop, which must never wait.
-        with _budget.hold(decoded) if decoded > THUMBNAIL_PIXELS else nullcontext():
-            image, turn = _rgb(image)
-            if turn is not None:
-                image = image.transpose(turn)
-            if reduction > 1:
-                image = image.reduce(reduction)
-            size, box = (spec.width, spec.height), _kept_box(image.size, spec)
-            _, kernel, version = spec.decoding.split("-")
-            if kernel == "mixed":  # A bilinear enlargement is soft enough to cost accuracy.
-                shrinks = image.width >= spec.width and image.height >= spec.height
-                kernel = "bilinear" if shrinks else "bicubic"
-            resampling = Image.Resampling[kernel.upper()]
-            image = image.resize(size, resampling, box, REDUCING_GAPS[version])
-        return np.asarray(image)
-    except (ImageError, MemoryError):
-        raise
-    except Image.DecompressionBombError as error:
-        raise ImageTooLargeError(
-            f"The image decodes to more than the limit of {MAX_DECODED_PIXELS:,} pixels."
-        ) from error
-    except Exception as error:  # Pillow's parsers raise nearly every built-in type on bad data
-        raise ImageError(f"The image is cut short or damaged: {error}.") from error
+    with _explained():
+        if isinstance(source, Image.Image):
+            return _resized(source, spec, is_own=False)
+        if isinstance(source, np.ndarray):
+            return _resized(_from_array(source, spec.white_level), spec)
+        data = bytes_of(source)
+        try:
+            if repairs.lacks_end_marker(data):
+                raise OSError("it ends before its last pixel")
+            return _resized(open_image(data), spec)
+        except (OSError, ValueError) as error:
+            if (repaired := _repaired(data, error, spec)) is None:
+                raise
+        return _resized(open_image(repaired), spec)
+
+
+def deep_samples(path: Path) -> bit_depth.Samples | None:
+    """A file's samples as they are stored, if they have more than 8 bits."""
+    with _explained():
+        image = open_image(bytes_of(path))
+        if not (image.mode.startswith("I;16") or bit_depth.is_deep_colour(image)):
+            return None
+        _check_size(image, pixels := image.width * image.height, pixels)
+        with _budget.hold(pixels):
+            return np.asarray(image) if image.mode[0] == "I" else bit_depth.colour_samples(image)
 
 
 def png_of(pixels: Pixels, spec: InputSpec) -> bytes:
@@ -145,7 +143,7 @@ def is_thumbnail(source: ImageSource) -> bool:
         return False
     try:
         common = (known := format_of(source)) is not None and known.name in ("JPEG", "PNG")
-        return common and math.prod(_from_bytes(source).size) <= THUMBNAIL_PIXELS
+        return common and math.prod(open_image(source).size) <= THUMBNAIL_PIXELS
     except Exception:  # `decode` will name the cause
         return False
 
@@ -155,32 +153,65 @@ def pixel_digest(pixels: Pixels) -> int:
     return int.from_bytes(hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:8])
 
 
-def _open(source: ImageSource) -> Image.Image:
-    if isinstance(source, Image.Image):
-        return source
-    if isinstance(source, np.ndarray):
-        return _from_array(source)
-    if isinstance(source, str | os.PathLike):
-        return _from_bytes(_read(Path(source)))
-    if isinstance(source, bytes | bytearray | memoryview):
-        return _from_bytes(bytes(source))
-    raise UnsupportedImageError(
-        f"An image is a path, bytes, a PIL image or an array, not {type(source).__name__}."
-    )
-
-
-def _read(path: Path) -> bytes:
+@contextmanager
+def _explained() -> Iterator[None]:
     try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):  # Reading a pipe or a device may never end.
-            raise ImageError("The file cannot be read: it is a folder, a pipe or a device.")
-        _check_length(status.st_size)
-        return path.read_bytes()
-    except OSError as error:
-        raise ImageError(f"The file cannot be read: {error.strerror}.") from error
+        yield
+    except (ImageError, MemoryError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise ImageTooLargeError(
+            f"The image decodes to more than the limit of {MAX_DECODED_PIXELS:,} pixels."
+        ) from error
+    except Exception as error:  # Pillow's parsers raise nearly every built-in type on bad data
+        raise ImageError(f"The image is cut short or damaged: {error}.") from error
 
 
-def _from_array(array: NDArray[Any]) -> Image.Image:
+def _resized(image: Image.Image, spec: InputSpec, *, is_own: bool = True) -> Pixels:
+    reduction = _reduction(image.size, spec)
+    # `draft` changes the image, so a caller's own PIL image is left alone.
+    is_drafted = is_own and image.format == "JPEG"
+    with _room_for(image, reduction if is_drafted else 1):
+        image, turn = _rgb(image, spec.white_level)
+        if turn is not None:
+            image = image.transpose(turn)
+        if reduction > 1 and not is_drafted:
+            image = image.reduce(reduction)
+        size, box = (spec.width, spec.height), _kept_box(image.size, spec)
+        _, kernel, version = spec.decoding.split("-")
+        if kernel == "mixed":  # A bilinear enlargement is soft enough to cost accuracy.
+            shrinks = image.width >= spec.width and image.height >= spec.height
+            kernel = "bilinear" if shrinks else "bicubic"
+        resampling = Image.Resampling[kernel.upper()]
+        image = image.resize(size, resampling, box, REDUCING_GAPS[version])
+    return np.asarray(image)
+
+
+def _room_for(image: Image.Image, jpeg_reduction: int) -> AbstractContextManager[None]:
+    """Set a JPEG's scale, check the limits, and wait for the memory to decode."""
+    stored = image.width * image.height
+    if jpeg_reduction > 1:
+        image.draft(None, (image.width // jpeg_reduction, image.height // jpeg_reduction))
+    # A progressive JPEG holds all its coefficients in memory at any output scale.
+    decoded = stored if image.info.get("progressive") else image.width * image.height
+    _check_size(image, stored, decoded)
+    # A thumbnail may be decoded on an event loop, which must never wait.
+    return _budget.hold(decoded) if decoded > THUMBNAIL_PIXELS else nullcontext()
+
+
+def _repaired(data: bytes, error: Exception, spec: InputSpec) -> bytes | None:
+    def fingerprint(jpeg: Image.Image) -> list[int]:
+        # The last scans of a progressive JPEG hold detail that a smaller scale would hide.
+        with _room_for(jpeg, 1 if jpeg.info.get("progressive") else _reduction(jpeg.size, spec)):
+            return [zlib.crc32(strip.tobytes()) for _, strip in _strips(jpeg)]
+
+    traceback.clear_frames(error.__traceback__)  # They hold the pixels of the failed attempt.
+    if data.startswith(repairs.START_OF_IMAGE):
+        return repairs.with_end_marker(data, fingerprint)
+    return repairs.without_bulky_metadata(data) if "MAX_TEXT" in str(error) else None
+
+
+def _from_array(array: NDArray[Any], white: int | None) -> Image.Image:
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[:, :, 0]
     laid_out = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))
@@ -189,50 +220,12 @@ def _from_array(array: NDArray[Any]) -> Image.Image:
             "An array must be uint8 or uint16, shaped [H, W], [H, W, 3] (RGB) or [H, W, 4], "
             f"not {array.dtype} {list(array.shape)}."
         )
-    return Image.fromarray(array if array.dtype == np.uint8 else (array >> 8).astype(np.uint8))
-
-
-def _from_bytes(data: bytes) -> Image.Image:
-    if not data:
-        raise ImageError("The image is empty (0 bytes).")
-    _check_length(len(data))
-    known = format_of(data)
-    if known and known.name == "JPEG":
-        # Image.open would refuse a 200 MP photo before its scale can be reduced.
-        photo = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
-        photo.decodermaxblock = len(data)  # Each block would wait for the GIL.
-        return photo
-    try:
-        return Image.open(io.BytesIO(data), formats=PILLOW_FORMATS)
-    except UnidentifiedImageError as error:
-        if known and known.name == "HEIC":
-            return _heic_reader()(io.BytesIO(data))
-        if known and known.supported:
-            raise ImageError("The image's header is cut short or damaged.") from error
-        *others, last = (each.name for each in FORMATS if each.supported)
-        raise UnsupportedImageError(
-            f"The data is {f'{known.name}, ' if known else ''}not an image in a supported format "
-            f"({', '.join(others)} or {last})."
-        ) from error
-
-
-@cache
-def _heic_reader() -> Callable[[io.BytesIO], Image.Image]:
-    try:
-        from pillow_heif import HeifImageFile
-    except ImportError as error:
-        raise UnsupportedImageError(
-            "HEIC images need the extra `heic`: install oodguard[heic], or send a JPEG."
-        ) from error
-    reader: Callable[[io.BytesIO], Image.Image] = HeifImageFile
-    return reader
-
-
-def _check_length(length: int) -> None:
-    if length > MAX_IMAGE_BYTES:
-        raise ImageTooLargeError(
-            f"The image has {length:,} bytes; the limit is {MAX_IMAGE_BYTES:,}."
-        )
+    if array.dtype == np.uint8:
+        return Image.fromarray(array)
+    levels = bit_depth.to_8_bits(array, white or bit_depth.FULL_RANGE)
+    if array.shape[2:] == (4,):
+        levels[..., 3] = array[..., 3] >> 8
+    return Image.fromarray(levels)
 
 
 def _check_size(image: Image.Image, stored: int, decoded: int) -> None:
@@ -273,9 +266,11 @@ def _kept_box(size: tuple[int, int], spec: InputSpec) -> tuple[float, float, flo
     )
 
 
-def _rgb(image: Image.Image) -> tuple[Image.Image, Image.Transpose | None]:
+def _rgb(image: Image.Image, white: int | None) -> tuple[Image.Image, Image.Transpose | None]:
     """Return the image as RGB, and the turn that makes it upright."""
     transparent = _png_colour_key(image)
+    rescales = white and white < bit_depth.FULL_RANGE and bit_depth.is_deep_colour(image)
+    colours = bit_depth.colour_samples(image) if rescales else None
     image.load()
     turn = UPRIGHT_BY_ORIENTATION.get(_orientation(image))
     if image.mode in ("I", "F"):
@@ -284,9 +279,13 @@ def _rgb(image: Image.Image) -> tuple[Image.Image, Image.Transpose | None]:
             "save it with 8 or 16 unsigned bits."
         )
     if image.mode.startswith("I;16"):
-        samples = np.asarray(image)
-        grey = np.where(samples == image.info.get("transparency", -1), 255, samples >> 8)
-        image = Image.fromarray(grey.astype(np.uint8))
+        image = Image.fromarray(bit_depth.grey_levels(image, white))
+    elif white and colours is not None:
+        alpha = image.getchannel("A") if image.mode == "RGBA" else None
+        image = Image.fromarray(bit_depth.to_8_bits(colours, white))
+        if alpha:
+            image.putalpha(alpha)
+            image = _on_white(image)
     elif image.has_transparency_data:
         if transparent is not None:
             image = image.copy()
@@ -298,12 +297,18 @@ def _rgb(image: Image.Image) -> tuple[Image.Image, Image.Transpose | None]:
 
 
 def _on_white(image: Image.Image) -> Image.Image:
-    """Strip by strip, which spares a large image one more copy of itself."""
-    flat, rows = Image.new("RGB", image.size, "white"), max(1, STRIP_PIXELS // image.width)
-    for top in range(0, image.height, rows):
-        strip = image.crop((0, top, image.width, min(top + rows, image.height))).convert("RGBA")
+    flat = Image.new("RGB", image.size, "white")
+    for top, strip in _strips(image):
+        strip = strip.convert("RGBA")
         flat.paste(strip, (0, top), strip)
     return flat
+
+
+def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """Working strip by strip spares a large image one more copy of itself."""
+    rows = max(1, STRIP_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
 
 
 def _orientation(image: Image.Image) -> int:

@@ -2,7 +2,6 @@ import struct
 import subprocess
 import sys
 import threading
-import zlib
 from typing import get_args
 
 import numpy as np
@@ -12,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from oodguard import images
+from oodguard import image_files, images
 from oodguard.errors import ImageError, ImageTooLargeError, UnsupportedImageError
 from oodguard.images import InputSpec, PixelBudget, decode, is_thumbnail, png_of
-from tests.support.pictures import encode, scene
+from tests.support.pictures import encode, png, scene
 
 SPEC = InputSpec(height=32, width=48)
 PHOTO = scene(0)
@@ -25,20 +24,6 @@ FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF"]
 
 def distance(first, second):
     return np.abs(first.astype(float) - second).mean()
-
-
-def png(width, height, depth, colour_type, rows, **chunks):
-    parts = {
-        "IHDR": struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0),
-        **chunks,
-        "IDAT": zlib.compress(b"".join(b"\0" + row for row in rows)),
-        "IEND": b"",
-    }
-    tagged = [name.encode() + data for name, data in parts.items()]
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(part) - 4) + part + struct.pack(">I", zlib.crc32(part))
-        for part in tagged
-    )
 
 
 @pytest.mark.parametrize(
@@ -87,9 +72,9 @@ def test_lossy_copies_stay_close(lossy):
 def test_heic_is_read_with_the_extra_and_named_without_it(tmp_path, monkeypatch):
     pillow_heif.from_pillow(PHOTO).save(tmp_path / "photo", quality=95)
     assert distance(decode(tmp_path / "photo", SPEC), CLEAN) < 3
-    images._heic_reader.cache_clear()
+    image_files._heic_reader.cache_clear()
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    with pytest.raises(UnsupportedImageError, match=r"oodguard\[heic\]"):
+    with pytest.raises(UnsupportedImageError, match=r"make install EXTRAS=heic"):
         decode(tmp_path / "photo", SPEC)
 
 

@@ -1,6 +1,8 @@
 """Synthetic images."""
 
 import io
+import struct
+import zlib
 
 import numpy as np
 from PIL import Image
@@ -12,6 +14,20 @@ def encode(image, format="PNG", **options):
     buffer = io.BytesIO()
     image.save(buffer, format, **options)
     return buffer.getvalue()
+
+
+def png(width, height, depth, colour_type, rows, **chunks):
+    parts = {
+        "IHDR": struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0),
+        **chunks,
+        "IDAT": zlib.compress(b"".join(b"\0" + row for row in rows)),
+        "IEND": b"",
+    }
+    tagged = [name.encode() + data for name, data in parts.items()]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(part) - 4) + part + struct.pack(">I", zlib.crc32(part))
+        for part in tagged
+    )
 
 
 def scene(seed, size=(96, 64), tint=(128, 128, 128)):

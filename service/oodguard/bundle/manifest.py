@@ -2,7 +2,15 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, PositiveInt, StringConstraints
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    PositiveInt,
+    StringConstraints,
+    field_validator,
+)
 
 from oodguard.images import InputSpec
 
@@ -55,3 +63,9 @@ class Manifest(_Section):
     checksums: dict[FileName, str] = Field(description="SHA-256 of each file.")
     architecture: Architecture | None = None
     provenance: dict[str, JsonValue] = Field(description="How the bundle was made.")
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _keeps_its_decoding(cls, spec: object) -> object:
+        """A manifest that names no white level was calibrated without one."""
+        return {"white_level": None} | spec if isinstance(spec, dict) else spec

@@ -1,0 +1,91 @@
+"""From a path or bytes to a Pillow image whose pixels are not yet decoded."""
+
+import io
+import os
+import stat
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from PIL import Image, TiffImagePlugin, UnidentifiedImageError
+
+from oodguard import repairs
+from oodguard.errors import ImageError, ImageTooLargeError, UnsupportedImageError, needs_extra
+from oodguard.formats import FORMATS, format_of
+
+MAX_IMAGE_BYTES = 100_000_000
+PILLOW_FORMATS = ("PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
+
+
+def bytes_of(source: object) -> bytes:
+    if isinstance(source, str | os.PathLike):
+        return _read(Path(source))
+    if isinstance(source, bytes | bytearray | memoryview):
+        _check_length(len(data := bytes(source)))
+        return data
+    raise UnsupportedImageError(
+        f"An image is a path, bytes, a PIL image or an array, not {type(source).__name__}."
+    )
+
+
+def _read(path: Path) -> bytes:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # Reading a pipe or a device may never end.
+            raise ImageError("The file cannot be read: it is a folder, a pipe or a device.")
+        _check_length(status.st_size)
+        return path.read_bytes()
+    except OSError as error:
+        raise ImageError(f"The file cannot be read: {error.strerror}.") from error
+
+
+def open_image(data: bytes) -> Image.Image:
+    if not data:
+        raise ImageError("The image is empty (0 bytes).")
+    known = format_of(data)
+    if known and known.name == "JPEG":
+        return repairs.open_jpeg(data)
+    try:
+        return Image.open(io.BytesIO(data), formats=PILLOW_FORMATS)
+    except UnidentifiedImageError as error:
+        if known and known.name == "HEIC":
+            return _heic_reader()(io.BytesIO(data))
+        if known and known.name == "TIFF":
+            _refuse_unknown_samples(data)
+        if known and known.supported:
+            raise ImageError("The image's header is cut short or damaged.") from error
+        *others, last = (each.name for each in FORMATS if each.supported)
+        raise UnsupportedImageError(
+            f"The data is {f'{known.name}, ' if known else ''}not an image in a supported format "
+            f"({', '.join(others)} or {last})."
+        ) from error
+
+
+def _refuse_unknown_samples(tiff: bytes) -> None:
+    try:
+        TiffImagePlugin.TiffImageFile(io.BytesIO(tiff))
+    except SyntaxError as error:
+        if "unknown pixel mode" in str(error):
+            raise UnsupportedImageError(
+                "The TIFF's bit depth, byte order or channels are not supported; save it as a "
+                "PNG, or as grey or RGB with 8 or 16 unsigned bits and 0 for black."
+            ) from error
+
+
+@cache
+def _heic_reader() -> Callable[[io.BytesIO], Image.Image]:
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError as error:
+        raise UnsupportedImageError(
+            f"{needs_extra('A HEIC image', 'heic')} Or send a JPEG."
+        ) from error
+    reader: Callable[[io.BytesIO], Image.Image] = HeifImageFile
+    return reader
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_IMAGE_BYTES:
+        raise ImageTooLargeError(
+            f"The image has {length:,} bytes; the limit is {MAX_IMAGE_BYTES:,}."
+        )
