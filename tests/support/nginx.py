@@ -17,12 +17,13 @@ http {
 
 
 @contextmanager
-def nginx_before(ports, executable, folder):
+def nginx_before(ports, executable, folder, locations=""):
     """Balance between the two replicas at `ports`, and yield the address in front of them."""
     front = free_port()
     shipped = (ROOT / "docker" / "nginx.conf").read_text()
     for example, port in zip((8000, 8001, 8002), (front, *ports), strict=True):
         shipped = shipped.replace(f"127.0.0.1:{example}", f"127.0.0.1:{port}")
+    shipped = shipped.replace("    location / {", locations + "    location / {")
     (folder / "oodguard.conf").write_text(shipped)
     (folder / "nginx.conf").write_text(MAIN)
     with background(executable, "-p", folder, "-c", "nginx.conf", "-e", "error.log"):

@@ -29,6 +29,16 @@ def serve(
             show_default="none on a loopback address, else any",
         ),
     ] = None,
+    cors_origins: Annotated[
+        str | None,
+        typer.Option(
+            help="Web pages that may call it, as https://shop.example, with commas between.",
+            show_default="none",
+        ),
+    ] = None,
+    root_path: Annotated[
+        str | None, typer.Option(help="A path prefix that the proxy does not strip, as /guard.")
+    ] = None,
     device: Annotated[
         Device | None, typer.Option(help="auto uses CUDA where it works.", show_default="auto")
     ] = None,

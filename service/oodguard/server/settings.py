@@ -40,6 +40,8 @@ class Settings(BaseSettings):
     host: str = Field(DEFAULT_HOST, min_length=1)
     port: int = Field(DEFAULT_PORT, ge=0, le=65535)
     allowed_hosts: str = ""
+    cors_origins: str = ""
+    root_path: str = ""
     device: Device = "auto"
     state: str = Field(default_factory=_default_state, repr=False)
     admin_token: SecretStr | None = None
@@ -66,6 +68,23 @@ class Settings(BaseSettings):
         if not (text and text.isascii() and text.isprintable()):
             raise ValueError("must be printable ASCII, and not blank")
         return SecretStr(text)
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _as_browsers_write_them(cls, listed: str) -> str:
+        origins = [each.lower().rstrip("/") for each in listed.replace(",", " ").split()]
+        if not all(
+            re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[\w.:\[\]-]+", o, re.ASCII) for o in origins
+        ):
+            raise ValueError("each must be * or a scheme and host, as in https://shop.example")
+        return ",".join(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", o) for o in origins)
+
+    @field_validator("root_path")
+    @classmethod
+    def _is_a_path(cls, path: str) -> str:
+        if not re.fullmatch(r"[\w./~-]*", path):
+            raise ValueError("must be a path, as in /guard")
+        return f"/{path.strip('/')}".rstrip("/")
 
     @property
     def state_is_default(self) -> bool:

@@ -2,29 +2,26 @@
 
 import asyncio
 import io
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from starlette.datastructures import UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from oodguard.errors import SlowUploadError, TooLargeError, UsageError
+from oodguard.formats import format_of
 from oodguard.images import Pixels
 from oodguard.server.protocol.budget import Budget
+from oodguard.server.protocol.codings import PIECE_BYTES, decoded
+from oodguard.server.protocol.forms import Part, boundary_of, check_counts, read_parts
 from oodguard.server.protocol.json_bodies import JSON_OBJECT, from_base64, parse_object
 
 MAX_REQUEST_BYTES = 256_000_000
-MAX_FIELDS = 32
 # An upload must average this rate after its first seconds, or it could hold its budget for ever.
 GRACE_SECONDS, SLOWEST_BYTES_PER_SECOND = 30, 50_000
 SMALL_BODY_BYTES = 262_144
-# A sound form takes a small part of this much CPU time to parse, and a crafted one minutes.
-FORM_SECONDS, FORM_SECONDS_PER_FILE, FORM_SECONDS_PER_BYTE = 2, 0.001, 4e-8
 
 Parsed = TypeVar("Parsed")
 
@@ -80,14 +77,31 @@ async def read_body(
     _check_length(declared, max_bytes)
     budget.check(declared)
     with budget.account() as take:
-        chunks = _chunks(request, take, max_bytes, patience)
-        if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-            yield await _read_form(request, chunks, max_files)
-        else:
-            content = io.BytesIO()  # Joining the chunks would take twice the memory.
-            async for chunk in chunks:
-                content.write(chunk)
-            yield Body(raw=content.getvalue())
+        inflated = 0
+
+        def count_inflated(size: int) -> None:
+            nonlocal inflated
+            _check_length(inflated := inflated + size, max_bytes)
+            take(size)
+
+        headers = request.headers
+        chunks: AsyncIterator[bytes] = _chunks(request, take, max_bytes, patience)
+        codings = [*headers.getlist("content-encoding"), *headers.getlist("transfer-encoding")]
+        if codings:
+            chunks = decoded(chunks, ",".join(codings), count_inflated)
+        content_type = headers.get("content-type", "")
+        if boundary := boundary_of(content_type):
+            yield await _form(
+                await read_parts(chunks, boundary, max_files), max_files, count_inflated
+            )
+            return
+        raw = await _joined(chunks)
+        if raw.startswith(b"--") or ("multipart/" in content_type.lower() and not format_of(raw)):
+            raise UsageError(
+                "The multipart form cannot be read: Content-Type names no boundary. Let the HTTP "
+                "client set that header."
+            )
+        yield Body(raw=raw)
 
 
 async def _chunks(
@@ -112,48 +126,31 @@ async def _chunks(
         yield chunk
 
 
-class _FormParser(MultiPartParser):
-    spool_max_size = MAX_REQUEST_BYTES  # never spill a user's photo to disk
-    complete = False
-
-    def on_end(self) -> None:
-        self.complete = True
-
-
-async def _timed(chunks: AsyncIterator[bytes], seconds: float) -> AsyncGenerator[bytes, None]:
-    """Pass the chunks on until their reader is `seconds` of CPU time over its allowance."""
+async def _joined(chunks: AsyncIterator[bytes]) -> bytes:
+    content = io.BytesIO()  # `join` would take twice the memory.
     async for chunk in chunks:
-        started = time.thread_time()
-        yield chunk
-        seconds += FORM_SECONDS_PER_BYTE * len(chunk) - (time.thread_time() - started)
-        if seconds < 0:
-            raise UsageError("The multipart form cannot be read: it takes too long to parse.")
+        content.write(chunk)
+    return content.getvalue()
 
 
-async def _read_form(request: Request, chunks: AsyncGenerator[bytes, None], max_files: int) -> Body:
-    chunks = _timed(chunks, FORM_SECONDS + FORM_SECONDS_PER_FILE * max_files)
-    parser = _FormParser(
-        request.headers, chunks, max_files=max_files, max_fields=MAX_FIELDS, max_part_size=65_536
-    )
-    try:
-        form = await parser.parse()
-    except MultiPartException as error:
-        if not error.message.startswith("Too many files"):
-            raise UsageError(f"The multipart form cannot be read: {error.message}") from error
-        if max_files == 0:
-            raise UsageError("This route takes JSON, not a multipart form.") from error
-        if max_files == 1:
-            raise UsageError("This route takes one file; send more to /predict/batch.") from error
-        raise TooLargeError(f"The request has more than the limit of {max_files} files.") from error
-    if not parser.complete:  # the parser would silently drop the last file
-        raise UsageError("The multipart form is cut short: its closing boundary is missing.")
+async def _pieces(content: bytes) -> AsyncIterator[bytes]:
+    for start in range(0, len(content), PIECE_BYTES):
+        yield content[start : start + PIECE_BYTES]
+
+
+async def _form(parts: list[Part], max_files: int, count_inflated: Callable[[int], None]) -> Body:
     body = Body()
-    for name, value in form.multi_items():
-        if isinstance(value, UploadFile):
-            body.files.append(NamedFile(value.filename or name, await value.read()))
-            value.file.close()
+    for part in parts:
+        if part.may_be_encoded():
+            loop = asyncio.get_running_loop()
+            await loop.run_in_executor(_parser_thread, part.undo_transfer_encoding)
+        if coding := part.headers.get("content-encoding"):
+            part.content = await _joined(decoded(_pieces(part.content), coding, count_inflated))
+        if (text := part.text()) is None:
+            body.files.append(NamedFile(part.filename or part.name, part.content))
         else:
-            body.fields[name] = value
+            body.fields[part.name] = text
+    check_counts(len(body.files), len(body.fields), max_files)
     return body
 
 

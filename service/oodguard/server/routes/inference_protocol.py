@@ -11,7 +11,6 @@ from oodguard.errors import (
     NotReadyError,
     OodguardError,
     UnavailableError,
-    UsageError,
 )
 from oodguard.server.protocol.inference_protocol import (
     HEADER_LENGTH,
@@ -97,8 +96,6 @@ async def infer(request: Request, name: str) -> Response:
     service = service_of(request)
     service.admit(request)
     _check_model(request, name)
-    if request.headers.get("content-encoding", "identity") != "identity":
-        raise UsageError("Send the request uncompressed: images are compressed already.")
     async with service.body(request) as body:
         length = request.headers.get(HEADER_LENGTH)
         asked, images = await body.parse(
