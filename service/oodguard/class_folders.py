@@ -11,13 +11,21 @@ from oodguard.text import printable
 LONGEST_FOLDER_BYTES = 200
 UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"/\\|?*]|%(?=[0-9A-Fa-f]{2})|[. ]\Z')
 WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
-SPLIT = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?", re.IGNORECASE | re.ASCII)
+SPLIT_BY_FOLDER = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
 
 
 def folder_name(label: str) -> str:
     """Make a class one visible folder that is not taken for a split. Ordinary names stay."""
     name = UNSAFE.sub(lambda found: _escaped(found[0]), label) or "%00"
-    if is_clutter(name) or WINDOWS_DEVICE.fullmatch(name) or SPLIT.fullmatch(name):
+    if is_clutter(name) or WINDOWS_DEVICE.fullmatch(name) or name.lower() in SPLIT_BY_FOLDER:
         name = _escaped(name[0]) + name[1:]
     if len(encoded := name.encode(errors="surrogatepass")) > LONGEST_FOLDER_BYTES:
         start = encoded[:LONGEST_FOLDER_BYTES].decode(errors="ignore")

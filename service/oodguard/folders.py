@@ -20,34 +20,48 @@ def is_folder(path: str | os.PathLike[str]) -> bool:
 
 
 def find_images(folder: str | os.PathLike[str]) -> list[Path]:
-    """List the images at any depth below `folder`, in a stable order.
+    """List the images at any depth below `folder`, in a stable order."""
+    return list(filter(is_image, find_files(folder)))
 
-    A file counts if its name or its first bytes say so: a broken `.jpg` is then reported rather
-    than passed over, as is an unsupported format, and a photo with no extension is still found.
-    """
+
+def find_files(folder: str | os.PathLike[str]) -> list[Path]:
     if not is_folder(folder):
         raise UsageError(f"{folder} is not a folder.")
-    return _images_below(Path(folder), frozenset())
+    return _files_below(Path(folder), frozenset())
 
 
-def _images_below(folder: Path, ancestors: frozenset[Path]) -> list[Path]:
+def is_image(path: Path) -> bool:
+    """A file counts if its name or its first bytes say so.
+
+    A broken `.jpg` is then reported rather than passed over, as is an unsupported format, and a
+    photo with no extension is still found.
+    """
+    return path.suffix.lower() in IMAGE_SUFFIXES or _starts_as_image(path)
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "oodguard"
+
+
+def make_cache(folder: Path) -> None:
+    """Caches hold users' pixels and features, which are for their eyes alone."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if folder == default_cache():
+        folder.chmod(0o700)
+
+
+def _files_below(folder: Path, ancestors: frozenset[Path]) -> list[Path]:
     real = folder.resolve()
     if real in ancestors:  # a link back up the tree
         return []
     try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        names = sorted(entry.name for entry in os.scandir(folder))
     except OSError as error:
         raise UsageError(f"The folder {folder} cannot be read: {error.strerror}.") from error
-    images: list[Path] = []
-    for entry in entries:
-        path = folder / entry.name
-        if is_clutter(entry.name):
-            continue
-        if is_folder(path):
-            images += _images_below(path, ancestors | {real})
-        elif path.suffix.lower() in IMAGE_SUFFIXES or _starts_as_image(path):
-            images.append(path)
-    return images
+    files: list[Path] = []
+    for path in (folder / name for name in names if not is_clutter(name)):
+        files += _files_below(path, ancestors | {real}) if is_folder(path) else [path]
+    return files
 
 
 def _starts_as_image(path: Path) -> bool:

@@ -86,6 +86,7 @@ class JobConfig(Config):
     )
     keep_all: bool = option(False, "Set aside no junk and no probable wrong label.")
     groups: bool = option(True, "Keep photos that belong together on one side of every split.")
+    case_sensitive: bool = option(False, "Take Cat and cat for two classes.")
     force: bool = option(False, "Write the bundle even if it lets in what it should reject.")
 
 
@@ -97,6 +98,9 @@ class BundleConfig(JobConfig):
     confidence: float | None = option(None, "Keep under the reject rate with this probability.")
     calibration: Folder | None = option(
         None, "Photos that set γ, in place of a val split.", metavar="DIR"
+    )
+    white_level: int | None = option(
+        None, "White in 16-bit photos, as 4095. Else learnt from them.", least=255, most=65_535
     )
     half: bool = option(False, "Store the weights in half precision.")
     serving_only: bool = option(False, "Leave out the files that attacks and add-class need.")

@@ -7,13 +7,14 @@ from typing import Any
 
 import httpx
 
+from oodguard.class_folders import folder_name
 from oodguard.errors import ImageError, OodguardError, UnavailableError, UsageError, listing
-from oodguard.folders import find_images
 from oodguard.images import InputSpec, decode, png_of
 from oodguard.options import DEFAULT_HOST
 from oodguard.runtime.machine import usable_cores
 from oodguard.server.settings import Settings, is_loopback
 from oodguard.server.state.token import stored_token
+from oodguard.sources import ListedPhoto, list_photos
 from oodguard.text import printable
 
 # Scoring thousands of photos takes the server minutes.
@@ -49,7 +50,7 @@ class AdminClient:
     def recalibrate(self, fields: dict[str, Any], folder: Path | None) -> dict[str, Any]:
         if folder is None:
             return self._call("POST", "/threshold/recalibrate", content=json.dumps(fields))
-        spec = InputSpec.model_validate(self._call("GET", "/model")["input"])
+        spec = InputSpec(**{"white_level": None} | self._call("GET", "/model")["input"])
         files = [("images", upload) for upload in _shrunk_uploads(folder, spec)]
         return self._call("POST", "/threshold/recalibrate", data=fields, files=files)
 
@@ -93,17 +94,28 @@ def _shrunk_uploads(folder: Path, spec: InputSpec) -> list[tuple[str, bytes]]:
                 return png
         return path.read_bytes()
 
-    paths = find_images(folder)
-    if not paths:
-        raise UsageError(f"There are no images in {folder}.")
+    listed = list_photos(folder).held_out("val")
     uploads, problems = [], []
     with ThreadPoolExecutor(usable_cores()) as pool:
-        for path, result in zip(paths, pool.map(shrink, paths), strict=True):
-            name = printable(path.relative_to(folder).as_posix())
+        results = pool.map(shrink, [photo.path for photo in listed.photos])
+        for photo, result in zip(listed.photos, results, strict=True):
             if isinstance(result, ImageError):
-                problems.append(f"{name}: {result}")
+                problems.append(f"{photo.name}: {result}")
             else:
-                uploads.append((name, result))
+                uploads.append((printable(_upload_name(photo, listed.is_table)), result))
     if problems:
         raise UsageError(f"Nothing was changed. Remove these files: {listing(problems)}")
     return uploads
+
+
+def _upload_name(photo: ListedPhoto, is_table: bool) -> str:
+    """The server reads a photo's class and group from the folders in its name."""
+    *folders, name = photo.name.split("/")
+    if is_table:
+        folders, name = (
+            [folder_name(photo.label)] if photo.label else [],
+            ":".join([*folders, name]),
+        )
+    if photo.group:
+        folders = [*folders[:1], folder_name(f"group {photo.group}")]
+    return "/".join([*folders, name])

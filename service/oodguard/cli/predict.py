@@ -5,13 +5,14 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from oodguard.errors import OodguardError, UsageError
-from oodguard.folders import find_images, is_folder
+from oodguard.errors import OodguardError
 from oodguard.options import DEFAULT_TOP_K, Device
+from oodguard.sources import find_photos, is_source, shown_path
 from oodguard.text import printable, spreadsheet_safe
 
 Row = dict[str, Any]
@@ -26,7 +27,9 @@ def predict(
     bundle: Annotated[
         str, typer.Argument(help="A bundle's folder, or a shipped one's name.", metavar="BUNDLE")
     ],
-    paths: Annotated[list[str], typer.Argument(help="Images or folders.", metavar="PATH...")],
+    paths: Annotated[
+        list[str], typer.Argument(help="Images, folders, zips or tables.", metavar="PATH...")
+    ],
     output_format: Annotated[Literal["table", "jsonl", "csv"], typer.Option("--format")] = "table",
     top_k: Annotated[int, typer.Option(min=1, help="Classes in a jsonl line.")] = DEFAULT_TOP_K,
     device: Annotated[Device, typer.Option(help="auto uses CUDA where it works.")] = "auto",
@@ -41,7 +44,8 @@ def predict(
     else:
         write = _csv_writer() if output_format == "csv" else lambda row: print(json.dumps(row))
     failures = 0
-    for file, outcome in zip(files, guard.predict_many(files, top_k), strict=True):
+    outcomes = guard.predict_many([path for _, path in files], top_k)
+    for (file, _), outcome in zip(files, outcomes, strict=True):
         if isinstance(outcome, OodguardError):
             failures += 1
             write({"path": file, "error": str(outcome), "code": outcome.code})
@@ -52,16 +56,16 @@ def predict(
         raise typer.Exit(1)
 
 
-def _expand(given: str) -> Iterator[str]:
-    """Yield the files that `given` stands for, each starting exactly as it was typed."""
-    if not is_folder(given):
-        yield given
+def _expand(given: str) -> Iterator[tuple[str, Path]]:
+    """Yield the files that `given` stands for, and their names, which start as it was typed."""
+    if not is_source(given):
+        yield given, Path(given)
         return
-    images = find_images(given)
-    if not images:
-        raise UsageError(f"There are no images in {given}.")
-    for image in images:
-        yield os.path.join(given, image.relative_to(given))  # noqa: PTH118 (Path drops a "./")
+    for path in find_photos(given):
+        if (shown := shown_path(path)).is_relative_to(given):
+            yield os.path.join(given, shown.relative_to(given)), path  # noqa: PTH118 (keeps "./")
+        else:
+            yield str(shown), path
 
 
 def _table_writer(classes: list[str]) -> Callable[[Row], None]:

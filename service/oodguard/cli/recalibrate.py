@@ -13,8 +13,8 @@ def recalibrate(
     folder: Annotated[
         Path | None,
         typer.Argument(
-            help="In-distribution photos that the model was not fitted on. Without it, the "
-            "stored scores are used.",
+            help="In-distribution photos that the model was not fitted on: a folder, a table or "
+            "a zip. Without it, the stored scores are used.",
             metavar="[DIR]",
         ),
     ] = None,

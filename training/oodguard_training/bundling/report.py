@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from oodguard.calibration.held_out import UNLABELLED
 from oodguard.calibration.outliers import describe_accepted
 from oodguard.images import decode
+from oodguard.sources import shown_path
 from oodguard.text import printable, spreadsheet_safe
 from oodguard_training.bundling.summary import Summary
 from oodguard_training.data.photos import Finding
@@ -31,7 +32,7 @@ def write_reports(summary: Summary) -> None:
     write_findings(summary.audit_path, dataset.findings)
 
     def shown(path: Path) -> Path:
-        inside = path.is_relative_to(dataset.root)
+        inside = (path := shown_path(path)).is_relative_to(dataset.root)
         return path.relative_to(dataset.root) if inside else Path(*path.parts[-2:])
 
     def tile(path: Path, caption: str, *, alert: bool) -> dict[str, Any]:
@@ -77,7 +78,7 @@ def write_findings(path: Path, findings: Sequence[Finding]) -> None:
         writer = csv.writer(file)
         writer.writerow(["path", "label", "finding", "reason"])
         for each in findings:
-            cells = (each.path, each.entry.class_name, each.kind, each.reason)
+            cells = (shown_path(each.path), each.entry.class_name, each.kind, each.reason)
             writer.writerow([spreadsheet_safe(printable(cell)) for cell in cells])
 
 

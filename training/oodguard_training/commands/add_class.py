@@ -13,7 +13,9 @@ from oodguard_training.fitting.config import AddClassConfig
 @with_options(AddClassConfig)
 def add_class(
     bundle: Annotated[str, Argument(help="A bundle made by fit.", metavar="BUNDLE")],
-    data: Annotated[Path, Argument(help="class/image, or the images of one class.", metavar="DIR")],
+    data: Annotated[
+        Path, Argument(help="class/image, one class's images, a table or a zip.", metavar="DIR")
+    ],
     output: Output,
     **options: Any,
 ) -> None:

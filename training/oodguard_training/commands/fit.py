@@ -13,7 +13,8 @@ from oodguard_training.fitting.config import OWN_CLASSIFIER, FitConfig
 @with_options(FitConfig)
 def fit(
     data: Annotated[
-        Path, Argument(help="class/image, or train|val|test/class/image.", metavar="DATA")
+        Path,
+        Argument(help="class/image, train|val|test/class/image, a table or a zip.", metavar="DATA"),
     ],
     output: Output,
     classifier: Annotated[

@@ -13,7 +13,9 @@ from oodguard_training.train.config import Method, TrainConfig
 @with_options(TrainConfig)
 def train(
     method: Annotated[Method, Argument(help="The training objective.")],
-    data: Annotated[Path, Argument(help="A folder of class/image, or cifar10, cifar100 or svhn.")],
+    data: Annotated[
+        Path, Argument(help="class/image, a table, a zip, or cifar10, cifar100 or svhn.")
+    ],
     output: Output,
     **options: Any,
 ) -> None:

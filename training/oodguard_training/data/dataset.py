@@ -8,6 +8,7 @@ from typing import Self
 from oodguard.calibration.held_out import UNLABELLED
 from oodguard.errors import UsageError, listing
 from oodguard.images import InputSpec
+from oodguard.sources import shown_path
 from oodguard_training.data.photos import (
     Finding,
     Kind,
@@ -17,7 +18,7 @@ from oodguard_training.data.photos import (
     read_photos,
     short_name,
 )
-from oodguard_training.data.sources import Entry, read_held_out, read_layout
+from oodguard_training.data.sources import Entry, read_held_out, read_layout, refuse_namesakes
 from oodguard_training.options import Folder
 from oodguard_training.progress import say
 
@@ -76,12 +77,15 @@ def read_dataset(
     calibration: Folder | None = None,
     train_is_seen: bool = False,
     adopted: Sequence[Entry] = (),
+    case_sensitive: bool = False,
 ) -> Dataset:
-    """Read `root`, and keep one of each photo. A `calibration` folder replaces its val split.
+    """Read `root`, and keep one of each photo. A `calibration` source replaces its val split.
 
     With `train_is_seen`, a network has been trained on the training photos already.
     """
     entries, strays = read_layout(root)
+    if not case_sensitive:
+        refuse_namesakes({entry.class_name for entry in entries})
     if calibration is not None:
         entries = [entry for entry in entries if entry.split != "val"]
         entries += read_held_out(Path(calibration), {entry.class_name for entry in entries})
@@ -96,8 +100,10 @@ def read_dataset(
     entries = sorted([*entries, *adopted], key=lambda entry: SPLIT_ORDER.index(entry.split))
     readable, findings = read_photos(entries, spec)
     for path in strays:
-        findings.append(Finding(Entry(path, "", ""), "unusable", "It is in no class's folder."))
-        say(f"Skipped {path}: {findings[-1].reason}")
+        findings.append(
+            Finding(Entry(path, "", ""), "unusable", "It has no label or class's folder.")
+        )
+        say(f"Skipped {shown_path(path)}: {findings[-1].reason}")
 
     named = [photo.entry for photo in readable if photo.entry.class_name]
     classes = sorted({entry.class_name for entry in named if entry.split == "train"})

@@ -1,6 +1,5 @@
 """Features kept on disk by graph and pixels, so that a second fit does not run the network."""
 
-import os
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,23 +10,14 @@ from safetensors.numpy import load_file, save_file
 
 from oodguard.atomic import replacing
 from oodguard.errors import UsageError, listing
+from oodguard.folders import default_cache as default_cache
+from oodguard.folders import make_cache as make_cache
 from oodguard.runtime.engine import Floats
 from oodguard_training.data.loading import parallel_map
 from oodguard_training.data.photos import Photo
 from oodguard_training.progress import say, track
 
 LARGEST_CACHE_BYTES = 2_000_000_000
-
-
-def default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "oodguard"
-
-
-def make_cache(folder: Path) -> None:
-    """Caches hold users' pixels and features, which are for their eyes alone."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if folder == default_cache():
-        folder.chmod(0o700)
 
 
 class FeatureCache:

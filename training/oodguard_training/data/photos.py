@@ -14,6 +14,7 @@ from oodguard.calibration.held_out import UNLABELLED
 from oodguard.calibration.neighbours import Indices
 from oodguard.errors import ImageError
 from oodguard.images import InputSpec, Pixels, decode, pixel_digest
+from oodguard.sources import shown_path
 from oodguard_training.data.copies import group_copies, sketch
 from oodguard_training.data.loading import parallel_map
 from oodguard_training.data.sources import Entry
@@ -48,7 +49,7 @@ class Photo:
         try:
             return decode(self.path, spec) if self.pixels is None else self.pixels
         except ImageError as error:
-            raise ImageError(f"{self.path}: {error}") from error
+            raise ImageError(f"{shown_path(self.path)}: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def read_photos(
         try:
             photo = read_photo(entries[number], spec)
         except ImageError as error:
-            say(f"Skipped {entries[number].path}: {error}")
+            say(f"Skipped {shown_path(entries[number].path)}: {error}")
             return Finding(entries[number], "unusable", str(error))
         return photo if number < room else replace(photo, pixels=None)
 
@@ -126,7 +127,7 @@ def pixel_batches(photos: Sequence[Photo], spec: InputSpec, description: str) ->
 
 
 def short_name(path: Path) -> str:
-    return Path(*path.parts[-3:]).as_posix()
+    return Path(*shown_path(path).parts[-3:]).as_posix()
 
 
 def _taken_at(path: Path) -> float:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from oodguard.class_folders import class_name
 from oodguard.errors import UsageError, listing
-from oodguard.folders import find_images
 from oodguard.images import InputSpec
+from oodguard.sources import list_photos
+from oodguard.text import read_text
 from oodguard_training.data.dataset import Dataset
 from oodguard_training.data.named_sets import is_named, locate
 from oodguard_training.data.photos import Photo, copy_numbers, read_photos
@@ -36,16 +37,16 @@ class Outliers:
 
 
 def list_pool(sources: Sequence[Path], skip: Path | None, adopt: Path | None, cache: Path) -> Pool:
-    """Sort the images at any depth of each source by the folders that the two files list."""
+    """Sort the images at any depth of each source by the folders or labels in the two lists."""
     skipped = {_folded(line): line for line in _read_lines(skip)}
     class_of = _read_adoptions(adopt)
     pool, met = Pool([], []), set()
     for source in sources:
         # A named set's test split is left for evaluation.
         root = locate(source, cache) / "train" if is_named(source) else source
-        depth, before = len(root.parts), len(pool.outliers)
-        for path in find_images(root):
-            names = _names(path.parts[depth:-1])
+        before = len(pool.outliers)
+        for photo in list_photos(root, labels=bool(skip or adopt)).photos:
+            path, names = photo.path, _names(photo.folders) + _names((photo.label,))
             met.update(names)
             if adopted := [name for name in names if name in class_of]:
                 pool.adopted.append(Entry(path, "adopted", class_name(class_of[adopted[-1]])))
@@ -99,13 +100,14 @@ def _names(folders: tuple[str, ...]) -> list[str]:
         _folded("/".join(folders[start:end]))
         for end in range(1, len(folders) + 1)
         for start in range(end)
+        if folders[start]
     ]
 
 
 def _read_adoptions(file: Path | None) -> dict[str, str]:
     class_of: dict[str, str] = {}
     for line in _read_lines(file):
-        name, _, folder = (part.strip() for part in line.partition("/"))
+        name, _, folder = (part.strip() for part in line.replace("\\", "/").partition("/"))
         if not (name and folder):
             raise UsageError(f"Each line of {file} must be class/folder, and {line!r} is not.")
         if class_of.setdefault(_folded(folder), name) != name:
@@ -116,8 +118,5 @@ def _read_adoptions(file: Path | None) -> dict[str, str]:
 
 
 def _read_lines(file: Path | None) -> list[str]:
-    try:
-        text = "" if file is None else file.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise UsageError(f"The list of folders {file} cannot be read: {error}") from error
+    text = "" if file is None else read_text(file)
     return [name for line in text.splitlines() if (name := line.partition("#")[0].strip())]

@@ -1,24 +1,19 @@
-"""Which photo belongs to which class and split, going by the folders."""
+"""Which photo belongs to which class and split, going by a source's table or its folders."""
 
+import re
+import unicodedata
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from oodguard.class_folders import class_name
+from oodguard.class_folders import SPLIT_BY_FOLDER, class_name
 from oodguard.errors import UsageError, listing
-from oodguard.folders import find_images
+from oodguard.folders import is_folder
+from oodguard.sources import ListedPhoto, Listing, list_photos, shown_path
 
-SPLIT_BY_FOLDER = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
+TABLE_START_BYTES = 10_000_000
 
-
-Located = list[tuple[Path, tuple[str, ...]]]
+Located = list[tuple[ListedPhoto, tuple[str, ...]]]
 
 
 @dataclass(frozen=True)
@@ -33,30 +28,104 @@ class Entry:
 
 
 def read_layout(root: Path) -> tuple[list[Entry], list[Path]]:
-    """Return the photos that have a class, and those that lie outside every class folder.
+    """Return the photos that have a class, and those that have none.
 
-    `root` is `class/image`, `train|val|test/class/image`, or the images of a single class.
+    Where no table labels them, `root` is `class/image`, `train|val|test/class/image`, or the
+    images of a single class.
     """
-    located = [(path, path.relative_to(root).parts[:-1]) for path in find_images(root)]
-    if not located:
-        raise UsageError(f"There are no images in {root}; it should hold class/image.jpg.")
+    listed = list_photos(root)
+    if listed.is_table:
+        return _from_table(listed)
+    name = root.resolve().name if is_folder(root) else root.stem
+    entries, strays = _from_folders(root, name, [(p, p.folders) for p in listed.photos])
+    if len({entry.class_name for entry in entries}) == 1:
+        _refuse_unread_labels(listed)
+    return entries, strays
+
+
+def read_held_out(source: Path, classes: set[str]) -> list[Entry]:
+    """Take the photos of `source` as `val`. Those with no label or class's folder get no name."""
+    listed = list_photos(source).held_out("val")
+    names = [listed.class_of(photo) for photo in listed.photos]
+    is_labelled = listed.is_table or classes.intersection(names)
+    if is_labelled and (foreign := sorted(set(names) - classes - {""})):
+        raise UsageError(f"{source} has classes that the data lacks: {listing(foreign)}.")
+    return [
+        Entry(photo.path, "val", name if name in classes else "", "/".join(below), photo.group)
+        for photo, name in zip(listed.photos, names, strict=True)
+        for below in [() if listed.is_table else photo.folders[name in classes :]]
+    ]
+
+
+def refuse_namesakes(classes: Collection[str], among: Collection[str] | None = None) -> None:
+    """`Cat` beside `cat` is nearly always one class, which no model could then tell apart.
+
+    With `among`, only clashes that involve one of those count.
+    """
+    spellings: dict[str, list[str]] = {}
+    for name in sorted(classes):
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+        spellings.setdefault(re.sub(r"\.0?$", "", plain), []).append(name)
+    clashes = [names for names in spellings.values() if len(names) > 1]
+    if alike := [" and ".join(map(repr, c)) for c in clashes if set(c) & set(among or classes)]:
+        raise UsageError(
+            f"These classes differ only in letter case, spaces or a final point: {listing(alike)}. "
+            "Give each class one spelling, or pass --case-sensitive if they are different classes."
+        )
+
+
+def _from_table(listed: Listing) -> tuple[list[Entry], list[Path]]:
+    labelled = [photo for photo in listed.photos if photo.label]
+    if not labelled:
+        raise UsageError(f"{listed.source} has no labels. Put the classes in a column `label`.")
+    splits = {photo.split or "train" for photo in labelled}
+    if len(splits) > 1 and "train" not in splits:
+        raise UsageError(f"{listed.source} has no `train` split beside val and test.")
+    entries = [
+        Entry(p.path, p.split if p.split and len(splits) > 1 else "train", p.label, group=p.group)
+        for p in labelled
+    ]
+    return entries, [photo.path for photo in listed.photos if not photo.label]
+
+
+def _from_folders(root: Path, name: str, located: Located) -> tuple[list[Entry], list[Path]]:
     wrapper = _split_wrapper([folders for _, folders in located])
     if wrapper is not None:
-        return read_layout(root / wrapper)
+        return _from_folders(root / wrapper, wrapper, [(p, f[1:]) for p, f in located if f])
     has_splits = _has_splits({folders[:2] for _, folders in located if folders})
     if has_splits:
         located = _within_splits(root, located)
     depth = 1 if has_splits else 0
     single_class = all(len(folders) <= depth for _, folders in located)
     entries, strays = [], []
-    for path, folders in located:
+    for photo, folders in located:
         if len(folders) < (depth if single_class else depth + 1):
-            strays.append(path)
+            strays.append(photo.path)
         else:
-            split = SPLIT_BY_FOLDER[folders[0].lower()] if has_splits else "train"
-            folder = root.resolve().name if single_class else folders[depth]
-            entries.append(Entry(path, split, class_name(folder), "/".join(folders[depth + 1 :])))
+            split = photo.split or (SPLIT_BY_FOLDER[folders[0].lower()] if has_splits else "train")
+            folder, below = name if single_class else folders[depth], folders[depth + 1 :]
+            entries.append(
+                Entry(photo.path, split, class_name(folder), "/".join(below), photo.group)
+            )
     return entries, strays
+
+
+def _refuse_unread_labels(listed: Listing) -> None:
+    """Photos would make one class, with an accuracy of 100%, if their labels went unread."""
+    stems = {_words(photo.path.stem)[-1] for photo in listed.photos}
+    for table in listed.other_tables:
+        with table.open(errors="replace") as file:
+            named = stems.intersection(_words(file.read(TABLE_START_BYTES)))
+        if 2 * len(named) > len(stems) > 1:
+            raise UsageError(
+                f"The photos in {listed.source} would be one class, but {shown_path(table)} lists "
+                "them. If it has their classes, give it as the data, in CSV with the columns "
+                "`path` and `label`. If they are one class, move it out."
+            )
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[\w-]+", text) or [""]
 
 
 def _within_splits(root: Path, located: Located) -> Located:
@@ -68,24 +137,7 @@ def _within_splits(root: Path, located: Located) -> Located:
             f"These folders of images in {root} are neither a split nor one of its classes: "
             f"{listing(unknown)}. Move each into train/ to make it a class, or out of {root}."
         )
-    return [(path, ("train", *f) if f and f[0] in beside else f) for path, f in located]
-
-
-def read_held_out(folder: Path, classes: set[str]) -> list[Entry]:
-    """Take every image below `folder` as `val`. Those outside a class's folder get no name."""
-    paths = find_images(folder)
-    if not paths:
-        raise UsageError(f"There are no images in {folder}.")
-    tops = [class_name(path.relative_to(folder).parts[0]) for path in paths]
-    if classes.intersection(tops):
-        folders = {top for top, path in zip(tops, paths, strict=True) if path.parent != folder}
-        if foreign := sorted(folders - classes):
-            raise UsageError(f"{folder} has classes that the data lacks: {listing(foreign)}.")
-    return [
-        Entry(path, "val", top if top in classes else "", "/".join(folders[top in classes :]))
-        for path, top in zip(paths, tops, strict=True)
-        for folders in [path.relative_to(folder).parts[:-1]]
-    ]
+    return [(photo, ("train", *f) if f and f[0] in beside else f) for photo, f in located]
 
 
 def _split_wrapper(folders: list[tuple[str, ...]]) -> str | None:

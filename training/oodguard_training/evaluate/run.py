@@ -70,7 +70,7 @@ def evaluate(
 
     # All that can be wrong with the input shows before the first slow attack.
     id_name, id_path = name_folders([Path(id_folder)]).popitem()
-    id_images = ImageSet.draw(id_name, id_path, effort)
+    id_images = ImageSet.draw(id_name, id_path, effort, is_id=True)
     check_classes(id_images, guard.manifest.classes)
     references = None if reference is None else ImageSet.draw("reference", Path(reference), effort)
     if references:

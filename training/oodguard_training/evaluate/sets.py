@@ -1,19 +1,19 @@
 """Folders of images: naming them, drawing from them, and scoring them as they would be served."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from rich.markup import escape
 
-from oodguard.class_folders import class_name
+from oodguard.class_folders import SPLIT_BY_FOLDER
 from oodguard.errors import ImageError, ScoreError, UsageError, listing
-from oodguard.folders import find_images
+from oodguard.folders import is_folder
 from oodguard.guard import Guard
 from oodguard.images import InputSpec, Pixels, decode, pixel_digest
+from oodguard.sources import list_photos
 from oodguard.text import printable
-from oodguard_training.data.sources import SPLIT_BY_FOLDER
 from oodguard_training.evaluate.config import EvalConfig
 from oodguard_training.metrics import Scores
 from oodguard_training.progress import track
@@ -28,21 +28,30 @@ class ImageSet:
     name: str
     folder: Path
     paths: list[Path]
+    captions: Mapping[Path, str] = field(kw_only=True)
+    labels: Mapping[Path, str] = field(kw_only=True)
 
     @classmethod
-    def draw(cls, name: str, folder: Path, effort: EvalConfig) -> "ImageSet":
-        paths = find_images(folder)
-        if not paths:
-            raise UsageError(f"There are no images in {folder}.")
-        order = np.random.default_rng(effort.seed).permutation(len(paths))[: effort.limit]
-        return cls(name, folder, [paths[index] for index in order])
+    def draw(
+        cls, name: str, folder: Path, effort: EvalConfig, *, is_id: bool = False
+    ) -> "ImageSet":
+        """`folder` may be any source. If a table has splits, the ID photos are its test split."""
+        listed = list_photos(folder).held_out("test") if is_id else list_photos(folder)
+        order = np.random.default_rng(effort.seed).permutation(len(listed.photos))[: effort.limit]
+        photos = [listed.photos[index] for index in order]
+        return cls(
+            name,
+            folder,
+            [photo.path for photo in photos],
+            captions={photo.path: photo.name for photo in photos},
+            labels={photo.path: listed.class_of(photo) for photo in photos},
+        )
 
     def caption(self, path: Path) -> str:
-        return printable(path.relative_to(self.folder).as_posix())
+        return printable(self.captions[path])
 
     def class_of(self, path: Path) -> str | None:
-        top, *below = path.relative_to(self.folder).parts
-        return class_name(top) if below else None
+        return self.labels[path] or None
 
 
 @dataclass(frozen=True)
@@ -65,8 +74,8 @@ def name_folders(folders: Sequence[Path]) -> dict[str, Path]:
     if repeated := sorted({str(path) for path in paths if paths.count(path) > 1}):
         raise UsageError(f"Each folder can be given only once: {listing(repeated)}.")
     names = [
-        next((part for part in reversed(path.parts) if part.lower() not in GENERIC_FOLDERS), "")
-        for path in paths
+        next((part for part in reversed(parts) if part.lower() not in GENERIC_FOLDERS), "")
+        for parts in ((path if is_folder(path) else path.with_suffix("")).parts for path in paths)
     ]
     for depth in range(2, 1 + max((len(path.parts) for path in paths), default=0)):
         names = [
@@ -89,7 +98,8 @@ def check_classes(inside: ImageSet, classes: Sequence[str]) -> None:
     if None in found and len(found) > 1:
         strays = [inside.caption(path) for path in inside.paths if inside.class_of(path) is None]
         raise UsageError(
-            f"These images in {inside.folder} lie outside its class folders: {listing(strays, 10)}."
+            f"These images in {inside.folder} have no label, or lie outside its class folders: "
+            f"{listing(strays, 10)}."
         )
 
 
@@ -136,4 +146,6 @@ def score_set(guard: Guard, images: ImageSet, *, skip_unusable: bool) -> ScoredS
         np.array(confidences),
         skipped,
         guard.manifest.input,
+        captions=images.captions,
+        labels=images.labels,
     )

@@ -39,6 +39,7 @@ from oodguard_training.data.photos import (
     pixels_of,
     short_name,
 )
+from oodguard_training.data.sources import refuse_namesakes
 from oodguard_training.export.editing import chain
 from oodguard_training.export.guard import EXACT, OUTPUTS, as_outputs, check_graph, checking_batch
 from oodguard_training.export.tracing import trace
@@ -104,8 +105,10 @@ def add_class(
     arguments, manifest, standing = _architecture_of(old), old.manifest, old.calibration
     rate = standing.reject_rate if config.reject_rate is None else config.reject_rate
     calibration = Calibration.at_rate(standing.scores, rate, standing.confidence, standing.groups)
-    dataset = read_dataset(Path(data), manifest.input)
+    dataset = read_dataset(Path(data), manifest.input, case_sensitive=config.case_sensitive)
     added, photos = dataset.classes, dataset.train + dataset.calibration
+    if not config.case_sensitive:
+        refuse_namesakes({*added, *manifest.classes}, among=added)
     _check_photos(added, photos, old, images_needed(rate, standing.confidence))
 
     guard = Guard(old, config.device)

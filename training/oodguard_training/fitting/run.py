@@ -17,9 +17,9 @@ from oodguard.bundle import files
 from oodguard.bundle.writing import check_destination
 from oodguard.calibration.outliers import LEFT_OUT, OUTLIERS
 from oodguard.errors import UsageError
-from oodguard.folders import find_images
 from oodguard.images import Pixels
 from oodguard.runtime.engine import Floats
+from oodguard.sources import find_photos
 from oodguard_training.bundling.draft import SAMPLES, Draft, Graphs, export_whole
 from oodguard_training.bundling.run import finish, held_out
 from oodguard_training.bundling.summary import Summary
@@ -30,6 +30,7 @@ from oodguard_training.data.feature_cache import default_cache
 from oodguard_training.data.photos import Photo, digests_of, labels_of, pixels_of
 from oodguard_training.data.pools import read_outliers
 from oodguard_training.data.splits import hold_out, set_tuning_aside, split
+from oodguard_training.data.white_level import with_white_level
 from oodguard_training.detectors.base import Needs, detector_class
 from oodguard_training.export.editing import store_in_half
 from oodguard_training.export.optimize.precision import in_half
@@ -97,9 +98,7 @@ def _fit(model: Model, data: Path, output: Path, config: FitConfig) -> Summary:
     source = Backbone(config) if model is None else open_classifier(model, config)
     needs = detector_class(config.detector).needs
     dataset = _read(data, source, needs)
-    pool = [] if config.outliers is None else find_images(config.outliers)
-    if config.outliers is not None and not pool:
-        raise UsageError(f"There are no images in {config.outliers}.")
+    pool = [] if config.outliers is None else find_photos(config.outliers)
     pool = random.Random(0).sample(pool, min(len(pool), MOST_OUTLIERS))
     outliers = read_outliers(pool, source.spec, dataset, FEWEST_OUTLIERS)
 
@@ -213,8 +212,13 @@ def _read(data: Path, source: Source, needs: Needs) -> Dataset:
         )
     if needs.tuning and config.outliers is None and not source.has_gradients:
         raise UsageError(f"On an ONNX classifier, {name} needs --outliers: FGSM takes gradients.")
+    source.spec = with_white_level(source.spec, data, config.white_level)
     dataset = read_dataset(
-        data, source.spec, calibration=config.calibration, train_is_seen=source.is_classifier
+        data,
+        source.spec,
+        calibration=config.calibration,
+        train_is_seen=source.is_classifier,
+        case_sensitive=config.case_sensitive,
     )
     if len(dataset.classes) < needs.classes:
         raise UsageError(f"{name} compares classes, and the data has only one.")

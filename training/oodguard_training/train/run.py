@@ -28,6 +28,7 @@ from oodguard_training.data.photos import Photo, labels_of, pixels_of
 from oodguard_training.data.pixel_cache import cached_pixels, content_key
 from oodguard_training.data.pools import list_pool, read_outliers
 from oodguard_training.data.splits import split
+from oodguard_training.data.white_level import with_white_level
 from oodguard_training.guards.trained import JoinedGuard, TrainedGuard
 from oodguard_training.guards.weights import weights_file
 from oodguard_training.objectives import OBJECTIVES
@@ -73,13 +74,19 @@ def train(config: TrainConfig) -> Summary | None:
 def read_data(config: TrainConfig, context: DistributedContext = ALONE) -> TrainingData:
     """Audit and split the photos, and decode both them and the outliers into the cache."""
     cache, size = config.cache or default_cache(), plan_network(config).input_size
-    spec = InputSpec(height=size, width=size)
     pool = list_pool(config.outliers, config.skip_outliers, config.adopt_outliers, cache)
     root = locate(config.data, cache)
     for source in config.outliers:
         if root.resolve().is_relative_to(source.resolve()):
             raise UsageError(f"The outliers in {source} include the training photos in {root}.")
-    dataset = read_dataset(root, spec, calibration=config.calibration, adopted=pool.adopted)
+    spec = with_white_level(InputSpec(height=size, width=size), root, config.white_level)
+    dataset = read_dataset(
+        root,
+        spec,
+        calibration=config.calibration,
+        adopted=pool.adopted,
+        case_sensitive=config.case_sensitive,
+    )
     outliers = read_outliers(pool.outliers, spec, dataset)
     embed = partial(general_features, spec=spec, device=config.device, cache=cache)
     # Machines may differ in a last digit, and all must train on the same photos.
