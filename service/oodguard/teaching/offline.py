@@ -10,10 +10,9 @@ from oodguard.bundle.files import checksum
 from oodguard.bundle.manifest import CalibrationRecord, format_version
 from oodguard.bundle.writing import calibration_files, check_destination, write_bundle
 from oodguard.calibration import Calibration
-from oodguard.errors import UsageError
-from oodguard.folders import find_images
 from oodguard.guard import Guard
 from oodguard.options import Device
+from oodguard.sources import list_photos
 from oodguard.teaching.sources import read_examples, teacher_for
 from oodguard.teaching.teacher import Example, Outcome, check_room
 from oodguard.text import printable, spreadsheet_safe
@@ -34,12 +33,11 @@ def teach_bundle(
     """Write a copy of `bundle` that rejects what looks like `photos`. No `output` is a dry run."""
     if output is not None:
         check_destination(Path(output), overwrite=overwrite)
-    if not (paths := find_images(photos)):
-        raise UsageError(f"There are no images in {photos}.")
+    listed = list_photos(photos, labels=False).photos
     guard = Guard.load(bundle, device)
     teacher = teacher_for(guard, guard.calibration)
-    check_room(guard.calibration, len(paths))
-    named = [(printable(path.relative_to(photos).as_posix()), path) for path in paths]
+    check_room(guard.calibration, len(listed))
+    named = [(printable(photo.name), photo.path) for photo in listed]
     outcome = teacher.teach(read_examples(guard, named)[0], name, force=force)
     if output is None:
         return None, outcome
