@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from oodguard.errors import ImageError, ImageTooLargeError, UnsupportedImageError
 from oodguard.formats import FORMATS, format_of
+from oodguard.framing import framed, source_box
 
 Pixels = NDArray[np.uint8]
 ImageSource = bytes | bytearray | memoryview | str | os.PathLike[str] | Image.Image | NDArray[Any]
@@ -32,6 +33,11 @@ MAX_SIDE = 65_535
 LARGE_IMAGE_PIXELS = 2_000_000
 # By the rule's version: a box filter first shrinks an image to no less than this times the size.
 REDUCING_GAPS = {"1": 3.0, "2": 1.0}
+DECODING_RULES = (
+    "^((stretch|crop|cropfloor|squash|border)-(bicubic|bilinear|nearest|lanczos)-1"
+    "|stretch-mixed-2)$"
+)
+BLACK = (0, 0, 0)
 
 THUMBNAIL_BYTES, THUMBNAIL_PIXELS = 16_384, 64 * 64
 
@@ -56,14 +62,9 @@ class InputSpec(BaseModel):
 
     height: PositiveInt
     width: PositiveInt
-    decoding: Literal[
-        "stretch-bicubic-1",
-        "stretch-bilinear-1",
-        "stretch-mixed-2",
-        "crop-bicubic-1",
-        "crop-bilinear-1",
-    ] = "stretch-bicubic-1"
-    crop: float = Field(1, gt=0, le=1, description="The share of the shorter side that crop keeps.")
+    decoding: str = Field("stretch-bicubic-1", pattern=DECODING_RULES)
+    fill: tuple[int, int, int] = Field(BLACK, exclude_if=BLACK.__eq__, description="Of padding.")
+    crop: float = Field(1, gt=0, le=2, description="The share of the side that is kept.")
 
 
 class PixelBudget:
@@ -110,13 +111,14 @@ def decode(source: ImageSource, spec: InputSpec) -> Pixels:
                 image = image.transpose(turn)
             if reduction > 1:
                 image = image.reduce(reduction)
-            size, box = (spec.width, spec.height), _kept_box(image.size, spec)
-            _, kernel, version = spec.decoding.split("-")
+            size = spec.width, spec.height
+            framing, kernel, version = spec.decoding.split("-")
             if kernel == "mixed":  # A bilinear enlargement is soft enough to cost accuracy.
                 shrinks = image.width >= spec.width and image.height >= spec.height
                 kernel = "bilinear" if shrinks else "bicubic"
             resampling = Image.Resampling[kernel.upper()]
-            image = image.resize(size, resampling, box, REDUCING_GAPS[version])
+            gap = REDUCING_GAPS[version]
+            image = framed(image, framing, spec.crop, size, spec.fill, resampling, gap)
         return np.asarray(image)
     except (ImageError, MemoryError):
         raise
@@ -130,10 +132,10 @@ def decode(source: ImageSource, spec: InputSpec) -> Pixels:
 
 def png_of(pixels: Pixels, spec: InputSpec) -> bytes:
     """A file that decodes to exactly `pixels`. What the rule would crop away is their mirror."""
-    width, height = int(spec.width / spec.crop), int(spec.height / spec.crop)
-    if box := _kept_box((width, height), spec):
-        left, top, right, bottom = map(round, box)
-        pixels = np.pad(pixels, [(top, height - bottom), (left, width - right), (0, 0)], "reflect")
+    framing = spec.decoding.split("-")[0]
+    left, top, right, bottom = source_box(framing, spec.crop, Image.fromarray(pixels), spec.fill)
+    margins = np.array([(-top, bottom - spec.height), (-left, right - spec.width), (0, 0)])
+    pixels = np.pad(pixels[max(top, 0) : bottom, max(left, 0) : right], margins.clip(0), "reflect")
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, "PNG", compress_level=1)
     return file.getvalue()
@@ -254,23 +256,6 @@ def _reduction(size: tuple[int, int], spec: InputSpec) -> int:
         return 1
     room = min(size) / (1.5 * max(spec.height, spec.width) / spec.crop)
     return next((factor for factor in (8, 4, 2) if factor <= room), 1)
-
-
-def _kept_box(size: tuple[int, int], spec: InputSpec) -> tuple[float, float, float, float] | None:
-    """Find the region that torchvision's Resize and CenterCrop keep, rounding as they do."""
-    if spec.decoding.startswith("stretch"):
-        return None
-    width, height = size
-    wanted_width, wanted_height = int(spec.width / spec.crop), int(spec.height / spec.crop)
-    full_width = max(wanted_width, wanted_height * width // height)
-    full_height = max(wanted_height, wanted_width * height // width)
-    left, top = round((full_width - spec.width) / 2), round((full_height - spec.height) / 2)
-    return (
-        left * width / full_width,
-        top * height / full_height,
-        (left + spec.width) * width / full_width,
-        (top + spec.height) * height / full_height,
-    )
 
 
 def _rgb(image: Image.Image) -> tuple[Image.Image, Image.Transpose | None]:

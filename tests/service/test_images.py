@@ -3,7 +3,6 @@ import subprocess
 import sys
 import threading
 import zlib
-from typing import get_args
 
 import numpy as np
 import pillow_heif
@@ -14,7 +13,7 @@ from PIL import Image, ImageOps
 
 from oodguard import images
 from oodguard.errors import ImageError, ImageTooLargeError, UnsupportedImageError
-from oodguard.images import InputSpec, PixelBudget, decode, is_thumbnail, png_of
+from oodguard.images import DECODING_RULES, InputSpec, PixelBudget, decode, is_thumbnail, png_of
 from tests.support.pictures import encode, scene
 
 SPEC = InputSpec(height=32, width=48)
@@ -275,7 +274,7 @@ def test_the_second_rule_enlarges_as_the_first_does():
 @given(
     st.integers(1, 70),
     st.integers(1, 70),
-    st.sampled_from(get_args(InputSpec.model_fields["decoding"].annotation)),
+    st.from_regex(DECODING_RULES, fullmatch=True),
     st.floats(0.3, 1),
 )
 def test_the_png_of_decoded_pixels_decodes_to_them_again(height, width, decoding, crop):
