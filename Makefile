@@ -11,14 +11,14 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 comma := ,
 # One stamp for each set of extras, so that `make run` never waits for torch.
 installed = .venv/installed-$(subst $(comma),+,$(or $(1),serve))
-DEVELOPMENT := $(call installed,train$(comma)heic$(comma)dev)
+DEVELOPMENT := $(call installed,train$(comma)heic$(comma)hf$(comma)dev)
 
 .PHONY: run install test lint load bench
 
 run: install  ## Serve BUNDLE, or the shipped clothing model
 	$(BIN)/oodguard serve $(BUNDLE) $(ARGS)
 
-install: $(call installed,$(EXTRAS))  ## Install into .venv, with EXTRAS=train,cuda,heic
+install: $(call installed,$(EXTRAS))  ## Install into .venv, with EXTRAS=train,cuda,heic,hf
 
 test: $(DEVELOPMENT)  ## REAL_PHOTOS=DIR adds the tests on real photos
 	$(BIN)/pytest $(ARGS)

@@ -94,6 +94,8 @@ class Summary:
         calibration = self.bundle.calibration
         for label, name in enumerate(classes):
             rejected = self.scores[grouped == label] >= self._threshold
+            if not trained_on[label] and not len(rejected):
+                continue
             surprise = bdtrc(rejected.sum() - 1, len(rejected), calibration.reject_rate)
             right = self.predicted[labels == label] == label
             rows.append(
@@ -147,6 +149,11 @@ class Summary:
             for row in self.class_rows()
             if row.over_rejected
         ]
+        if bare := sorted(set(dataset.classes) - {p.entry.class_name for p in dataset.train}):
+            advice.append(
+                f"{len(bare)} of the classifier's classes have no photos, so γ promises nothing "
+                f"for them, and most detectors reject them: {listing(bare, 5)}."
+            )
         if self.outliers_accepted[BLANK] > MOST_BLANK_ACCEPTED:
             advice.append("Blank frames get through, so unrelated photos will too.")
         rejected, high = self.test_reject_rate, self.bundle.calibration.interval()[1]
@@ -172,6 +179,7 @@ class Summary:
             ),
             ("Groups", groups < len(photos) and f"{groups}, each on one side of every split"),
             *set_aside_rows(dataset.findings),
+            ("Input", self.bundle.manifest.provenance.get("preprocessing")),
             ("Detector", f"{self.bundle.manifest.method}{chosen}"),
             ("Shortcuts", self.shortcuts or "none"),
             ("Threshold", f"{self._threshold:.6g}, to reject {self.rate_in_words()}"),

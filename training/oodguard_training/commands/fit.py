@@ -18,7 +18,10 @@ def fit(
     output: Output,
     classifier: Annotated[
         str | None,
-        Option(help="An ONNX file, timm:NAME or torchvision:NAME.", rich_help_panel=OWN_CLASSIFIER),
+        Option(
+            help="An ONNX file, timm:NAME, torchvision:NAME or hf:NAME_OR_FOLDER.",
+            rich_help_panel=OWN_CLASSIFIER,
+        ),
     ] = None,
     **options: Any,
 ) -> None:

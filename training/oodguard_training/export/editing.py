@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import onnx
+import onnx_ir
 import onnxruntime as ort
 from google.protobuf.message import Message
 from onnx import compose, helper, numpy_helper, version_converter
+from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 
 from oodguard.errors import UsageError
 
@@ -43,6 +45,16 @@ def strip_metadata(message: Message) -> None:
         elif field.message_type is not None:
             for child in [value] if isinstance(value, Message) else value:
                 strip_metadata(child)
+
+
+def ending_in(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto:
+    """Copy `model` with these tensors as its outputs, and only the nodes that they need."""
+    edited = onnx_ir.from_proto(model)
+    values = onnx_ir.convenience.create_value_mapping(edited.graph)
+    edited.graph.outputs[:] = [values[name] for name in outputs]
+    for remove in (RemoveUnusedNodesPass(), RemoveUnusedOpsetsPass()):
+        remove(edited)
+    return onnx_ir.to_proto(edited)
 
 
 def store_in_half(model: onnx.ModelProto) -> None:

@@ -18,7 +18,7 @@ class Backbone(TorchSource):
     is_classifier = False
 
     def __init__(self, config: FitConfig) -> None:
-        for option in ("weights", "classes", "expected_accuracy", "layers"):
+        for option in ("weights", "classes", "expected_accuracy", "layers", "predictions"):
             if getattr(config, option) is not None:
                 raise UsageError(f"{flag_of(option)} goes with --classifier.")
         preset = PRESETS[config.preset]

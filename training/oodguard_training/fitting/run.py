@@ -29,19 +29,18 @@ from oodguard_training.data.dataset import Dataset, read_dataset
 from oodguard_training.data.feature_cache import default_cache
 from oodguard_training.data.photos import Photo, digests_of, labels_of, pixels_of
 from oodguard_training.data.pools import read_outliers
-from oodguard_training.data.splits import hold_out, set_tuning_aside, split
+from oodguard_training.data.splits import set_tuning_aside, split
 from oodguard_training.detectors.base import Needs, detector_class
 from oodguard_training.export.editing import store_in_half
 from oodguard_training.export.optimize.precision import in_half
 from oodguard_training.fitting.backbones import Backbone
-from oodguard_training.fitting.class_order import class_order
 from oodguard_training.fitting.classifiers import open_classifier
 from oodguard_training.fitting.config import FitConfig
 from oodguard_training.fitting.extraction import FeatureRunner
 from oodguard_training.fitting.incremental import IncrementalState
 from oodguard_training.fitting.joining import join
 from oodguard_training.fitting.learning import learn
-from oodguard_training.fitting.sanity import CHECKED_PHOTOS, check_classifier
+from oodguard_training.fitting.outputs import name_outputs, with_all_outputs
 from oodguard_training.fitting.shortcuts import faster_extractors
 from oodguard_training.fitting.source import Source
 from oodguard_training.fitting.trial import choose, trial_photos
@@ -51,7 +50,6 @@ from oodguard_training.guards.weights import weights_file
 from oodguard_training.models.extractor import FeatureExtractor
 from oodguard_training.options import Folder, keyword_parameters
 from oodguard_training.progress import Stopwatch, say
-from oodguard_training.tensors import to_images
 
 FEWEST_OUTLIERS, MOST_OUTLIERS = 10, 20_000
 
@@ -78,8 +76,8 @@ def _taking(config: Callable[Options, FitConfig]) -> Fit[Options]:
     ) -> Summary:
         """Guard `model` on the photos in `data`, and write the bundle `output` and its report.
 
-        `model` is a torch classifier, an ONNX file, an architecture's name (with `weights`), or
-        None for a pretrained backbone. The options are those of `oodguard fit`.
+        `model` is a torch classifier, an ONNX file, an architecture's name (with `weights`),
+        `hf:NAME`, or None for a pretrained backbone. The options are those of `oodguard fit`.
         """
         return _fit(model, Path(data), Path(output), config(*args, **options))
 
@@ -96,7 +94,7 @@ def _fit(model: Model, data: Path, output: Path, config: FitConfig) -> Summary:
     check_destination(output, overwrite=config.overwrite)
     source = Backbone(config) if model is None else open_classifier(model, config)
     needs = detector_class(config.detector).needs
-    dataset = _read(data, source, needs)
+    dataset, classes = _read(data, source, needs)
     pool = [] if config.outliers is None else find_images(config.outliers)
     if config.outliers is not None and not pool:
         raise UsageError(f"There are no images in {config.outliers}.")
@@ -120,6 +118,9 @@ def _fit(model: Model, data: Path, output: Path, config: FitConfig) -> Summary:
     if is_tuned:
         dataset, tuning = set_tuning_aside(dataset, config, train_is_seen=source.is_classifier)
     head, cross_validated = learn(runner, dataset, tuning, outliers.fitted, config)
+    selection = head.detector.selection
+    if head.head is None:
+        dataset, selection = with_all_outputs(dataset, selection, classes)
 
     say("Joining the score to the graph, and checking it against torch")
     extractor, samples = runner.extractor, pixels_of(dataset.calibration[:SAMPLES], source.spec)
@@ -152,6 +153,7 @@ def _fit(model: Model, data: Path, output: Path, config: FitConfig) -> Summary:
         provenance={
             "command": "fit",
             "network": source.name,
+            "preprocessing": source.preprocessing.as_options() if source.is_classifier else None,
             "shortcuts": list(extractor.shortcuts),
             "training_photos": len(dataset.train),
             "tuning_photos": len(tuning),
@@ -168,7 +170,7 @@ def _fit(model: Model, data: Path, output: Path, config: FitConfig) -> Summary:
         },
         rejects_far_outliers=head.detector.rejects_far_outliers,
     )
-    summary = finish(draft, dataset, held, graphs.score, output, config, head.detector.selection)
+    summary = finish(draft, dataset, held, graphs.score, output, config, selection)
     say(f"Exporting took {exporting.seconds:.1f} s, and the audit {auditing.seconds:.1f} s")
     return summary
 
@@ -201,8 +203,11 @@ def _cache(config: FitConfig) -> Path | None:
     return default_cache() if config.cache else None
 
 
-def _read(data: Path, source: Source, needs: Needs) -> Dataset:
-    """Read the photos, and check that the detector and any classifier suit them."""
+def _read(data: Path, source: Source, needs: Needs) -> tuple[Dataset, list[str]]:
+    """Read the photos, and check that the detector and any classifier suit them.
+
+    Also return the class of each output, of which a classifier may have more than the data has.
+    """
     config, name = source.config, source.config.detector
     if config.outliers is not None and needs.outliers == "unused":
         raise UsageError(f"The detector {name} has no use for --outliers.")
@@ -218,16 +223,10 @@ def _read(data: Path, source: Source, needs: Needs) -> Dataset:
     )
     if len(dataset.classes) < needs.classes:
         raise UsageError(f"{name} compares classes, and the data has only one.")
-    if source.is_classifier:
-        dataset = dataset.in_order(class_order(config.classes, dataset.classes))
-        source.prepare(len(dataset.classes))
-        checked = hold_out(dataset.train, CHECKED_PHOTOS, config.seed, keep_classes=False)[1]
-        images = to_images(torch.from_numpy(pixels_of(checked, source.spec)))
-        labels = torch.from_numpy(labels_of(checked))
-        check_classifier(
-            source.classify, source.rule, images, labels, dataset.classes, config.expected_accuracy
-        )
-    return dataset
+    if not source.is_classifier:
+        return dataset, dataset.classes
+    classes, photographed = name_outputs(source, dataset), set(dataset.classes)
+    return dataset.in_order([name for name in classes if name in photographed]), classes
 
 
 def _export(source: Source, runner: FeatureRunner, head: ScoringHead, samples: Pixels) -> Graphs:

@@ -16,7 +16,7 @@ from oodguard.images import InputSpec
 from oodguard_training.export.optimize.token_merging import Merging
 from oodguard_training.models.loader import logits_of, trial_run
 from oodguard_training.models.normalisation import Normalisation, Normalise
-from oodguard_training.models.stages import Taps, choose_stages, find_stages
+from oodguard_training.models.stages import Taps, choose_stages, find_stages, is_channels_last
 
 WIDEST_DETAIL = 1280
 
@@ -55,12 +55,13 @@ class TappedNetwork(nn.Module):
 
     def parts(self, images: Tensor) -> list[Tensor]:
         seen: dict[str, Tensor] = {}
+        aspect = images.shape[2] / images.shape[3]
 
         def keep(name: str, inputs: tuple[Any, ...], output: Any) -> None:
             if name == self.last:
-                seen[name] = _mean(inputs[0])
+                seen[name] = _mean(inputs[0], aspect)
             else:
-                seen[name] = _detail(output) if self.taps == "detail" else _mean(output)
+                seen[name] = (_detail if self.taps == "detail" else _mean)(output, aspect)
 
         names = [*self.layers, *filter(None, [self.last])]
         with _watching(self.model, names, keep):
@@ -86,7 +87,7 @@ def tap(
             calls.append((name, output.shape))
 
     with _watching(model, [name for name, _ in model.named_modules() if name], note):
-        output = trial_run(model, spec.height, spec.width)
+        output = trial_run(model, spec.height, spec.width, channels=1 if rule.grey else 3)
     # A module that runs twice, such as a shared ReLU, has no one output.
     runs = Counter(name for name, _ in calls)
     shapes = {name: shape for name, shape in calls if runs[name] == 1}
@@ -120,28 +121,27 @@ def _watching(
 def _last_layer(model: nn.Module, shapes: dict[str, torch.Size], class_count: int) -> str:
     for name in reversed(shapes):
         is_linear = isinstance(model.get_submodule(name), nn.Linear | nn.Conv2d)
-        if is_linear and shapes[name][1] == class_count:
+        if is_linear and shapes[name][1] in ((1, 2) if class_count == 2 else (class_count,)):
             return name
     raise UsageError("No last linear layer was found; name the feature layers with --layers.")
 
 
-def _channels_first(maps: Tensor) -> Tensor:
-    is_last = maps.shape[1] == maps.shape[2] != maps.shape[3]
-    return maps.permute(0, 3, 1, 2) if is_last else maps
+def _channels_first(maps: Tensor, aspect: float) -> Tensor:
+    return maps.permute(0, 3, 1, 2) if is_channels_last(maps.shape, aspect) else maps
 
 
-def _mean(output: Tensor) -> Tensor:
+def _mean(output: Tensor, aspect: float) -> Tensor:
     if output.ndim == 4:
-        return _channels_first(output).mean((2, 3))
+        return _channels_first(output, aspect).mean((2, 3))
     # A copy, since a later layer may work in place.
     return output.mean(1) if output.ndim == 3 else output.clone()
 
 
-def _detail(output: Tensor) -> Tensor:
+def _detail(output: Tensor, aspect: float) -> Tensor:
     """Keep what the final pooling loses: a coarse grid of a map, or a block's class token."""
     if output.ndim == 3:
         return functional.layer_norm(output[:, 0], output.shape[2:])
-    maps = _channels_first(output)
+    maps = _channels_first(output, aspect)
     channels, *sides = maps.shape[1:]
     cells = max(1, min(3, math.isqrt(WIDEST_DETAIL // channels), *sides))
     stride = [side // cells for side in sides]

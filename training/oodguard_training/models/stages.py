@@ -1,5 +1,7 @@
 """Which of a network's layers a detector reads."""
 
+import math
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -20,6 +22,14 @@ def find_stages(shapes: dict[str, torch.Size]) -> list[str]:
     if len(by_side) < 3 and blocks:
         return [name for name in blocks if name.count(".") == depth]
     return [name for name in maps if name in by_side.values()]
+
+
+def is_channels_last(shape: Sequence[int], aspect: float) -> bool:
+    """Tell a feature map's layout by which two axes have the input's height over its width."""
+    if aspect == 1:
+        return shape[1] == shape[2] != shape[3]
+    last, first = (abs(math.log(shape[at] / shape[at + 1] / aspect)) for at in (1, 2))
+    return last < first
 
 
 def evenly_spaced(stages: list[str], most: int) -> list[str]:
