@@ -125,6 +125,14 @@ def test_one_channel_is_grey_and_a_built_in_batch_of_one_is_looped(tmp_path):
     assert logits == pytest.approx(tint_logits(grey[..., None] / 255), abs=1e-3)
 
 
+def test_an_old_opset_with_an_image_scaler(tmp_path):
+    model = tint_graph(SOFTMAX)
+    model.ir_version, model.opset_import[0].version = 3, 7
+    model.graph.node[0].CopyFrom(node("ImageScaler", "x", "t", scale=2.0, bias=[-1.0, 0.0, 0.5]))
+    expected = tint_logits(2 * IMAGES + [-1, 0, 0.5])
+    assert logits_of(opened(saved(model, tmp_path))) == pytest.approx(expected, abs=1e-4)
+
+
 def labelled(names):
     """As Custom Vision's older exports end: a label, and a map from names to probabilities."""
     scores = helper.make_tensor_type_proto(TensorProto.FLOAT, [])

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -28,6 +29,8 @@ MOST_GREY_LEVELS_OFF = 3
 
 
 def load_classifier(name: str) -> nn.Module:
+    if (name.startswith(".") or Path(name).is_absolute()) and not Path(name).is_dir():
+        raise UsageError(f"There is no folder {name}.")
     transformers = _transformers()
     try:
         with quietly():

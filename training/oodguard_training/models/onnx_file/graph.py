@@ -9,7 +9,7 @@ import onnx
 import onnx_ir
 import onnxruntime as ort
 from numpy.typing import NDArray
-from onnx import inliner
+from onnx import helper, inliner, numpy_helper
 
 from oodguard.errors import UsageError
 from oodguard_training.export.editing import cpu_session, ending_in
@@ -20,7 +20,9 @@ FATAL_ONLY = 4
 class Graph:
     def __init__(self, path: Path) -> None:
         try:
-            self.model = _in_order(inliner.inline_local_functions(onnx.load(path, "protobuf")))
+            model = inliner.inline_local_functions(onnx.load(path, "protobuf"))
+            _replace_image_scalers(model.graph)
+            self.model = _in_order(model)
             self.session = cpu_session(self.model)
         except Exception as error:  # protobuf, onnx and onnxruntime each have their own errors
             raise UsageError(f"{path} is not an ONNX model that can be run: {error}") from error
@@ -69,6 +71,19 @@ class Graph:
         names = [name for name, node in self.producers.items() if node.domain != "ai.onnx.ml"]
         values = zip(names, self.run(names, image), strict=True)
         return {name: (v.shape, v.dtype) for name, v in values if isinstance(v, np.ndarray)}
+
+
+def _replace_image_scalers(graph: onnx.GraphProto) -> None:
+    """Graphs converted from Core ML start with this operator, which no later opset has."""
+    for node in [each for each in graph.node if each.op_type == "ImageScaler"]:
+        given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        [name] = node.output
+        for part, default in (("scale", 1), ("bias", 0)):
+            values = np.array(given.get(part, default), np.float32).reshape(-1, 1, 1)
+            graph.initializer.append(numpy_helper.from_array(values, f"{name}/{part}"))
+        scaling = helper.make_node("Mul", [node.input[0], f"{name}/scale"], [f"{name}/scaled"])
+        node.CopyFrom(helper.make_node("Add", [f"{name}/scaled", f"{name}/bias"], [name]))
+        graph.node.append(scaling)
 
 
 def _in_order(model: onnx.ModelProto) -> onnx.ModelProto:
