@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 from oodguard import bit_depth, repairs
 from oodguard.errors import ImageError, ImageTooLargeError, UnsupportedImageError
 from oodguard.formats import format_of
+from oodguard.framing import framed, source_box
 from oodguard.image_files import MAX_IMAGE_BYTES as MAX_IMAGE_BYTES
 from oodguard.image_files import bytes_of, open_image
 
@@ -34,6 +35,11 @@ MAX_SIDE = 65_535
 LARGE_IMAGE_PIXELS = 2_000_000
 # By the rule's version: a box filter first shrinks an image to no less than this times the size.
 REDUCING_GAPS = {"1": 3.0, "2": 1.0}
+DECODING_RULES = (
+    "^((stretch|crop|cropfloor|squash|border)-(bicubic|bilinear|nearest|lanczos)-1"
+    "|stretch-mixed-2)$"
+)
+BLACK = (0, 0, 0)
 
 THUMBNAIL_BYTES, THUMBNAIL_PIXELS = 16_384, 64 * 64
 
@@ -57,14 +63,9 @@ class InputSpec(BaseModel):
 
     height: PositiveInt
     width: PositiveInt
-    decoding: Literal[
-        "stretch-bicubic-1",
-        "stretch-bilinear-1",
-        "stretch-mixed-2",
-        "crop-bicubic-1",
-        "crop-bilinear-1",
-    ] = "stretch-bicubic-1"
-    crop: float = Field(1, gt=0, le=1, description="The share of the shorter side that crop keeps.")
+    decoding: str = Field("stretch-bicubic-1", pattern=DECODING_RULES)
+    fill: tuple[int, int, int] = Field(BLACK, exclude_if=BLACK.__eq__, description="Of padding.")
+    crop: float = Field(1, gt=0, le=2, description="The share of the side that is kept.")
     white_level: int | None = Field(
         bit_depth.FULL_RANGE,
         ge=255,
@@ -128,10 +129,10 @@ def deep_samples(path: Path) -> bit_depth.Samples | None:
 
 def png_of(pixels: Pixels, spec: InputSpec) -> bytes:
     """A file that decodes to exactly `pixels`. What the rule would crop away is their mirror."""
-    width, height = int(spec.width / spec.crop), int(spec.height / spec.crop)
-    if box := _kept_box((width, height), spec):
-        left, top, right, bottom = map(round, box)
-        pixels = np.pad(pixels, [(top, height - bottom), (left, width - right), (0, 0)], "reflect")
+    framing = spec.decoding.split("-")[0]
+    left, top, right, bottom = source_box(framing, spec.crop, Image.fromarray(pixels), spec.fill)
+    margins = np.array([(-top, bottom - spec.height), (-left, right - spec.width), (0, 0)])
+    pixels = np.pad(pixels[max(top, 0) : bottom, max(left, 0) : right], margins.clip(0), "reflect")
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, "PNG", compress_level=1)
     return file.getvalue()
@@ -177,13 +178,13 @@ def _resized(image: Image.Image, spec: InputSpec, *, is_own: bool = True) -> Pix
             image = image.transpose(turn)
         if reduction > 1 and not is_drafted:
             image = image.reduce(reduction)
-        size, box = (spec.width, spec.height), _kept_box(image.size, spec)
-        _, kernel, version = spec.decoding.split("-")
+        size = spec.width, spec.height
+        framing, kernel, version = spec.decoding.split("-")
         if kernel == "mixed":  # A bilinear enlargement is soft enough to cost accuracy.
             shrinks = image.width >= spec.width and image.height >= spec.height
             kernel = "bilinear" if shrinks else "bicubic"
-        resampling = Image.Resampling[kernel.upper()]
-        image = image.resize(size, resampling, box, REDUCING_GAPS[version])
+        resampling, gap = Image.Resampling[kernel.upper()], REDUCING_GAPS[version]
+        image = framed(image, framing, spec.crop, size, spec.fill, resampling, gap)
     return np.asarray(image)
 
 
@@ -247,23 +248,6 @@ def _reduction(size: tuple[int, int], spec: InputSpec) -> int:
         return 1
     room = min(size) / (1.5 * max(spec.height, spec.width) / spec.crop)
     return next((factor for factor in (8, 4, 2) if factor <= room), 1)
-
-
-def _kept_box(size: tuple[int, int], spec: InputSpec) -> tuple[float, float, float, float] | None:
-    """Find the region that torchvision's Resize and CenterCrop keep, rounding as they do."""
-    if spec.decoding.startswith("stretch"):
-        return None
-    width, height = size
-    wanted_width, wanted_height = int(spec.width / spec.crop), int(spec.height / spec.crop)
-    full_width = max(wanted_width, wanted_height * width // height)
-    full_height = max(wanted_height, wanted_width * height // width)
-    left, top = round((full_width - spec.width) / 2), round((full_height - spec.height) / 2)
-    return (
-        left * width / full_width,
-        top * height / full_height,
-        (left + spec.width) * width / full_width,
-        (top + spec.height) * height / full_height,
-    )
 
 
 def _rgb(image: Image.Image, white: int | None) -> tuple[Image.Image, Image.Transpose | None]:

@@ -75,4 +75,4 @@ async def _nearest(
             raise scored
         nearest = await asyncio.to_thread(examples.nearest, scored.embedding, count)
     name = served.guard.manifest.name
-    return Nearest(nearest=nearest, among=len(examples.paths), fitted=examples.fitted, model=name)
+    return Nearest(nearest=nearest, among=len(examples.photos), fitted=examples.fitted, model=name)

@@ -60,7 +60,7 @@ class ExampleIndex:
             # The starting model's index stays, as that model does, for an undo.
             kept = {digest: each for digest, each in self._by_digest.items() if digest == started}
             self._by_digest = kept | {guard.bundle.digest: examples}
-            log("examples indexed", photos=len(examples.paths), fitted=examples.fitted)
+            log("examples indexed", photos=len(examples.photos), fitted=examples.fitted)
 
     def _one_by_one(self, guard: Guard, paths: Sequence[Path]) -> Iterator[Future[Scored]]:
         """So a prediction never waits behind more than one of them."""
