@@ -1,5 +1,7 @@
 """Each score against an independent reference, on synthetic features."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -145,6 +147,24 @@ def test_auto_keeps_bounded_banks_and_finds_the_class_that_passes_for_another(mo
     inside, outside = clusters(200, 32, classes=4, seed=1)[0], clusters(200, 32, first=8, seed=2)[0]
     scores = scoring_head(torch.cat([inside, outside]))[1]
     assert roc_auc_score([0] * 200 + [1] * 200, scores) > 0.95
+
+
+@pytest.mark.parametrize(("noise", "low", "high"), [(0.3, 4, 4), (4, 1, 1.9)])
+def test_the_distance_counts_sooner_where_unrelated_photos_are_near(noise, low, high):
+    torch.manual_seed(0)
+    labels = torch.arange(300) % 6
+    spread = noise * torch.rand(300, 1) if noise > 1 else noise
+    features = torch.randn(6, 128)[labels] + spread * torch.randn(300, 128)
+    detector = fitted("auto", features, labels).detector
+    onset = float(re.search(r"past ([\d.]+) deviations", detector.selection.chosen)[1])
+    assert low <= onset <= high
+
+    points, queries = normalize(features), torch.randn(20, 128)
+    sums = np.array([points[labels == label].sum(0) for label in range(6)])
+    own = -(points * normalize(sums[labels] - points)).sum(1)
+    distance = -(normalize(queries) @ normalize(sums).T).max(1)
+    wanted = ((distance - own.mean()) / own.std() - onset).clip(0)
+    assert detector.members([queries])[:, -1] == pytest.approx(wanted, rel=0.02, abs=0.02)
 
 
 def test_outliers_help_auto_with_their_own_kind():

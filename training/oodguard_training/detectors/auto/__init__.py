@@ -32,6 +32,7 @@ class Auto(Detector):
             mix, self.selection = select(bank, outliers)
             self.layer_count, self.members = mix.depth, Members(mix.depth)
             self.keep(weights=torch.tensor(mix.weights))
+            self._onset = mix.onset
         exact = exact_sample(bank)
         self.members.fit(exact, outliers, exact=True)
         if len(exact.labels) < len(bank.labels):
@@ -39,6 +40,7 @@ class Auto(Detector):
             centre, scale = self.members.centre, self.members.scale
             self.members.fit(bank, outliers, exact=False)
             self.members.keep(centre=centre, scale=scale)
+        self.members.move_onset(self._onset)
 
     def forward(self, features: Features) -> Tensor:
         scores: Tensor = (self.members(features.layers) * self.weights).sum(1)

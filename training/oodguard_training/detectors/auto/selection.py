@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from oodguard_training.detectors.auto.members import NAMES, Members, Sample
+from oodguard_training.detectors.auto.members import NAMES, Members, Sample, from_onset, onsets
 from oodguard_training.detectors.base import LeftOutClass, Selection
 from oodguard_training.detectors.sampling import balanced_sample
 from oodguard_training.detectors.tuning import accepted_share
@@ -21,6 +21,8 @@ CLASS_MEAN_WEIGHTS = (0.3, 0.15, 0.5)
 OUTLIER_WEIGHTS = (0.25, 0.0, 0.5, 1.0)
 # A few classes make a noisy test, so the first choice stands unless another is clearly better.
 MARGIN = 0.03
+# Scores that stop most photos of a left-out class stop unrelated ones with less help.
+MOST_FOR_LATE_ONSET = 0.5
 REFERENCE = "nearest neighbour, for reference"
 
 
@@ -28,6 +30,10 @@ REFERENCE = "nearest neighbour, for reference"
 class Mix:
     depth: int
     weights: tuple[float, ...]
+    onset: float
+
+    def scores(self, deviations: Tensor) -> Tensor:
+        return from_onset(deviations, self.onset) @ torch.tensor(self.weights)
 
     def __str__(self) -> str:
         terms = [
@@ -36,7 +42,8 @@ class Mix:
             if weight
         ]
         layers = "the final layer" if self.depth == 1 else f"{self.depth} layers"
-        return f"{' + '.join(terms)}, on {layers}"
+        onset = f" past {self.onset:g} deviations" if self.weights[-1] else ""
+        return f"{' + '.join(terms)}{onset}, on {layers}"
 
 
 @dataclass(frozen=True)
@@ -47,16 +54,15 @@ class _Trial:
     taken_for: Tensor
 
     def accepted(self, mix: Mix) -> float:
-        weights = torch.tensor(mix.weights)
-        return accepted_share(self.inside @ weights, self.outside @ weights)
+        return accepted_share(mix.scores(self.inside), mix.scores(self.outside))
 
     def left_out_classes(self, mix: Mix) -> list[LeftOutClass]:
-        weights = torch.tensor(mix.weights)
+        inside, outside = mix.scores(self.inside), mix.scores(self.outside)
         return [
             LeftOutClass(
                 label,
-                self.outside[own] @ weights,
-                accepted_share(self.inside @ weights, self.outside[own] @ weights, [0.05]),
+                outside[own],
+                accepted_share(inside, outside[own], [0.05]),
                 int(self.taken_for[own].mode().values),
             )
             for label in self.labels.unique().tolist()
@@ -67,10 +73,8 @@ class _Trial:
 def select(bank: Sample, outliers: list[Tensor]) -> tuple[Mix, Selection]:
     depths = sorted({1, len(bank.layers)})
     outlier_weights = OUTLIER_WEIGHTS if len(outliers[-1]) else (0.0,)
-    default, *others = mixes = [
-        Mix(depth, (1.0, class_mean, outlier, 1.0))
-        for depth, class_mean, outlier in product(depths, CLASS_MEAN_WEIGHTS, outlier_weights)
-    ]
+    usual, *later = onsets(bank)
+    default = Mix(depths[0], (1.0, CLASS_MEAN_WEIGHTS[0], outlier_weights[0], 1.0), usual)
     if bank.labels.max() + 1 < FOLDS:
         reason = f"With fewer than {FOLDS} classes there is no comparison."
         return default, Selection(str(default), reason, {}, [])
@@ -84,11 +88,22 @@ def select(bank: Sample, outliers: list[Tensor]) -> tuple[Mix, Selection]:
         for depth in depths:
             trials[depth].append(_leave_out(depth, sample, seen, outliers))
 
-    alone = [Mix(depths[0], (1.0, 0.0, 0.0, 0.0)), Mix(depths[0], (0.0, 1.0, 0.0, 0.0))]
-    accepted = {m: fmean(t.accepted(m) for t in trials[m.depth]) for m in [*mixes, *alone]}
+    def share(mix: Mix) -> float:
+        return fmean(trial.accepted(mix) for trial in trials[mix.depth])
+
+    for onset in later:
+        candidate = replace(default, onset=onset)
+        if share(candidate) < min(MOST_FOR_LATE_ONSET, share(default) + MARGIN):
+            default = candidate
+    _, *others = mixes = [
+        Mix(depth, (1.0, class_mean, outlier, 1.0), default.onset)
+        for depth, class_mean, outlier in product(depths, CLASS_MEAN_WEIGHTS, outlier_weights)
+    ]
+    alone = [replace(default, weights=only) for only in ((1.0, 0, 0, 0), (0, 1.0, 0, 0))]
+    accepted = {mix: share(mix) for mix in [*mixes, *alone]}
     best = min(others, key=accepted.__getitem__)
     chosen = best if accepted[best] + MARGIN < accepted[default] else default
-    table = {str(mix): share for mix, share in accepted.items()} | {REFERENCE: fmean(reference)}
+    table = {str(mix): value for mix, value in accepted.items()} | {REFERENCE: fmean(reference)}
     classes = [each for trial in trials[chosen.depth] for each in trial.left_out_classes(chosen)]
     classes.sort(key=lambda each: -each.accepted)
     reason = _reason(accepted[chosen], accepted[best], min(table.values()))
@@ -139,7 +154,7 @@ def _leave_out(depth: int, sample: Sample, seen: Tensor, outliers: list[Tensor])
     classes, renumbered = known.labels.unique(return_inverse=True)
     inside = members.fit(replace(known, labels=renumbered), outliers, exact=True)
     taken_for = classes[members.likeliest_class(unseen.layers)]
-    return _Trial(inside, members(unseen.layers), unseen.labels, taken_for)
+    return _Trial(inside, members.deviations(unseen.layers), unseen.labels, taken_for)
 
 
 def _nearest_neighbour_accepts(sample: Sample, seen: Tensor) -> float:
