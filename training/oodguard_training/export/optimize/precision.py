@@ -24,6 +24,7 @@ from oodguard_training.export.tracing import quietly
 WEIGHT_LEVELS = 63
 HEADROOM = 1.1  # For inputs beyond what the samples reach.
 SMALLEST_MATRIX, FEWEST_ROWS = 4096, 8
+MOST_OUTLYING_SHARE, OUTLYING_FACTOR = 0.01, 3
 
 
 @dataclass(frozen=True)
@@ -54,42 +55,60 @@ def products_in_int8(
     model: onnx.ModelProto, samples: Pixels
 ) -> tuple[onnx.ModelProto, onnx.ModelProto]:
     """Return the graph with integer products, and a float graph with the same rounded weights."""
+    ranges = _ranges(model, [each.multiply.input[0] for each in _products(model)], samples)
     by_input = defaultdict(list)
     for product in _products(model):
         by_input[product.multiply.input[0]].append(product)
     node = Builder("int8/")
     rounded: dict[str, Floats] = {}
     replaced: dict[str, list[onnx.NodeProto]] = {}
-    for rows, (low, mean, high) in _ranges(model, list(by_input), samples).items():
-        products, first = by_input[rows], len(node.nodes)
-        gain = _balancing_gain(np.maximum(-low, high), [each.weight for each in products])
+    for rows, (low, mean, high) in ranges.items():
+        products, first = by_input.pop(rows), len(node.nodes)
+        reach = np.maximum(-low, high)
+        outlying = _outlying_channels(reach)
+        is_rounded = ~np.isin(np.arange(len(reach)), outlying)
+        low, high = low * is_rounded, high * is_rounded
+        gain = _balancing_gain(reach * is_rounded, [each.weight for each in products])
         least, most = HEADROOM * min(0, (low * gain).min()), HEADROOM * max(0, (high * gain).max())
         step = np.float32(max(most - least, 1e-6) / 255)
         zero = np.uint8(round(-least / step))
         levels = node("QuantizeLinear", node("Mul", rows, gain), step, zero)
+        apart = node("Gather", rows, outlying, axis=-1) if outlying else None
         for each in products:
-            weight = each.weight / gain[:, None]
+            weight = each.weight * is_rounded[:, None] / gain[:, None]
             steps = np.abs(weight).max(0).clip(1e-12) / np.float32(WEIGHT_LEVELS)
             whole = np.round(weight / steps).astype(np.int8)
             near = whole * steps * gain[:, None]
+            near[outlying] = each.weight[outlying]
             bias = each.bias + mean @ (each.weight - near)  # Undoes the rounding's average effect.
             operands = (levels, whole, step, steps, zero, "", bias)
-            node("MatMulIntegerToFloat", *operands, output=each.add.output[0])
+            if apart:
+                parts = (
+                    node("MatMulIntegerToFloat", *operands),
+                    node("MatMul", apart, near[outlying]),
+                )
+                node("Add", *parts, output=each.add.output[0])
+            else:
+                node("MatMulIntegerToFloat", *operands, output=each.add.output[0])
             rounded |= {each.multiply.input[1]: near, each.bias_name: bias}
             replaced[each.multiply.output[0]], replaced[each.add.output[0]] = node.nodes[first:], []
             first = len(node.nodes)
 
-    integer, float_graph = copy.deepcopy(model), copy.deepcopy(model)
+    float_graph = copy.deepcopy(model)
     nodes = [new for old in model.graph.node for new in replaced.get(old.output[0], [old])]
     used = {name for each in nodes for name in each.input}
     kept = [tensor for tensor in model.graph.initializer if tensor.name in used]
-    del integer.graph.node[:], integer.graph.initializer[:]
-    integer.graph.node.extend(nodes)
-    integer.graph.initializer.extend(kept + node.weights)
+    graph = model.graph
+    integer = helper.make_model(
+        helper.make_graph(nodes, graph.name, graph.input, graph.output, kept + node.weights),
+        opset_imports=model.opset_import,
+        ir_version=model.ir_version,
+        functions=model.functions,
+    )
     import_runtime_operators(integer)
     for tensor in float_graph.graph.initializer:
         if tensor.name in rounded:
-            tensor.CopyFrom(numpy_helper.from_array(rounded[tensor.name], tensor.name))
+            tensor.CopyFrom(numpy_helper.from_array(rounded.pop(tensor.name), tensor.name))
     return integer, float_graph
 
 
@@ -153,11 +172,12 @@ def _ranges(
     model: onnx.ModelProto, names: list[str], samples: Pixels
 ) -> dict[str, tuple[Floats, Floats, Floats]]:
     """Each channel's least, mean and most, for the tensors with enough rows to be worth it."""
-    watched = copy.deepcopy(model)
+    watched, names = copy.deepcopy(model), list(dict.fromkeys(names))
     watched.graph.output.extend(
         helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names
     )
     session = cpu_session(watched)
+    del watched
     extremes: dict[str, list[Floats]] = defaultdict(list)
     for pixels in samples:
         for name, values in zip(names, session.run(names, {"pixels": pixels[None]}), strict=True):
@@ -168,6 +188,18 @@ def _ranges(
         name: (np.min(seen, 0), np.mean(seen[1::3], 0), np.max(seen, 0))
         for name, seen in extremes.items()
     }
+
+
+def _outlying_channels(reach: Floats) -> list[int]:
+    """The few whose range would leave the rest no levels. They stay in floating point.
+
+    Larger transformers have channels that reach hundreds of times further than the others
+    (Dettmers et al., 2022).
+    """
+    usual = np.quantile(reach, 1 - MOST_OUTLYING_SHARE)
+    if reach.max() <= OUTLYING_FACTOR * usual:
+        return []
+    return np.flatnonzero(reach > usual).tolist()
 
 
 def _balancing_gain(reach: Floats, weights: list[Floats]) -> Floats:
