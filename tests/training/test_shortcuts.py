@@ -20,7 +20,7 @@ from oodguard_training import fit
 from oodguard_training.data import feature_cache as caching
 from oodguard_training.data.dataset import read_dataset
 from oodguard_training.data.photos import pixels_of
-from oodguard_training.export.optimize.precision import in_half
+from oodguard_training.export.optimize.precision import in_half, products_in_int8
 from oodguard_training.export.optimize.token_merging import is_plain_transformer, merge
 from oodguard_training.fitting import trial
 from oodguard_training.fitting.add_class import add_class
@@ -74,7 +74,14 @@ def transformers():
     return exact, *faster_extractors(exact, PIXELS)
 
 
-@pytest.mark.parametrize("options", [{"init_values": 0.5}, {"qkv_bias": False, "bgr": True}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"init_values": 0.5},
+        {"qkv_bias": False, "bgr": True},
+        {"class_token": False, "global_pool": "map"},
+    ],
+)
 def test_the_written_transformer_computes_what_timm_does(options):
     rule = replace(IMAGENET, bgr=options.pop("bgr", False))
     extractor = extractor_of(small_transformer(**options), rule)
@@ -111,6 +118,18 @@ def test_an_integer_graph_gives_an_image_the_same_features_in_any_batch(transfor
     assert FeatureRunner(extractor, "cpu")(PIXELS[:, None]) == pytest.approx(
         in_one_batch(extractor), abs=1e-5
     )
+
+
+def test_a_channel_of_huge_range_costs_the_others_no_precision():
+    model = small_transformer()
+    for block in model.blocks:
+        block.mlp.fc1.weight.data[7] *= 3000
+        block.mlp.fc2.weight.data[:, 7] /= 3000
+    exact = extractor_of(model)
+    graph = products_in_int8(exact.graph, PIXELS)[0]
+    wanted = in_torch(exact)
+    error = in_one_batch(replace(exact, graph=graph)) - wanted
+    assert error.norm() < 0.02 * wanted.norm()
 
 
 def test_dense_convolutions_get_int8_and_depthwise_ones_do_not():

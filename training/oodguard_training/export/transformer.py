@@ -1,9 +1,10 @@
-"""A plain vision transformer written straight to ONNX, which is quicker to make and to run.
+"""Plain vision transformers written straight to ONNX, which is quicker to make and to run.
 
 Unlike a traced graph, it has fused attention, normalisation and layer scales folded into the
 weights, and a last block that computes the class token alone.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,32 +16,41 @@ from torch import Tensor
 from oodguard.images import InputSpec
 from oodguard_training.export.building import Builder, import_runtime_operators
 from oodguard_training.export.editing import make_model
+from oodguard_training.export.optimize.token_merging import is_ensemble, networks_in
 
 END = 2**31
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    tokens: str
+    taps: list[str]
+    sizes: str
+    """How many patches each token stands for; empty if none were merged."""
 
 
 def transformer_graph(
     network: Any, spec: InputSpec, output: onnx.ValueInfoProto
 ) -> onnx.ModelProto:
-    """The graph of a `TappedNetwork` whose taps, if any, are class tokens."""
+    """The graph of a `TappedNetwork` whose taps, if any, are the first token of a block."""
     model, node = network.model, Builder("vit/")
-    tokens, count = _embed(node, model, network.normalise), model.patch_embed.num_patches + 1
-    sizes, bias, taps = "", "", []
-    plan = network.merging or [0] * len(model.blocks)
-    for number, (block, merged) in enumerate(zip(model.blocks, plan, strict=True)):
-        tokens = _attend(node, block, tokens, bias, last=number == len(plan) - 1)
-        if merged:
-            tokens, sizes = _merge(node, tokens, sizes, count, merged)
-            count -= merged
-            bias = node("Reshape", node("Log", sizes), [0, 1, 1, -1])
-            bias = node("Expand", bias, [1, 1, count, 1])
-        hidden = node("Gelu", _linear(node, _norm(node, tokens, block.norm2), block.mlp.fc1))
-        tokens = node("Add", tokens, _linear(node, hidden, block.mlp.fc2, block.ls2))
-        if f"blocks.{number}" in network.layers:
-            first = node("Gather", tokens, 0, axis=1)
-            taps.append(node("LayerNormalization", first, torch.ones(model.embed_dim)))
-    final = _norm(node, node("Gather", tokens, 0, axis=1), model.norm)
-    node("Concat", *taps, final, axis=1, output=output.name)
+    blocks = [block for each in networks_in(model) for block in each.blocks]
+    plan = dict(zip(blocks, network.merging or [0] * len(blocks), strict=True))
+    tapped = [model.get_submodule(name) for name in network.layers]
+    values = node("Cast", node("Transpose", "pixels", perm=[0, 3, 1, 2]), to=TensorProto.FLOAT)
+    # Centred on mid-grey, so that half precision loses nothing to a large common term.
+    values = node("Sub", values, np.float32(128))
+    taps, finals = [], []
+    for branch in model.branches if is_ensemble(model) else [network]:
+        given = _resize(node, branch, values) if is_ensemble(model) else values
+        tokens = _embed(node, branch.model, branch.normalise, given)
+        encoded = _encode(node, branch.model, tokens, plan, tapped)
+        taps += encoded.taps
+        if is_ensemble(model):
+            finals += [_read_out(node, branch.model, encoded, each) for each in branch.readouts]
+        else:
+            finals.append(_own_pooling(node, model, encoded))
+    node("Concat", *taps, *finals, axis=1, output=output.name)
     shape: list[str | int] = ["batch", spec.height, spec.width, 3]
     pixels = helper.make_tensor_value_info("pixels", TensorProto.UINT8, shape)
     graph = make_model(helper.make_graph(node.nodes, "vit", [pixels], [output], node.weights))
@@ -48,18 +58,80 @@ def transformer_graph(
     return graph
 
 
-def _embed(node: Builder, model: Any, normalise: Any) -> str:
+def _resize(node: Builder, branch: Any, values: str) -> str:
+    values = values if branch.columns is None else node("MatMul", values, branch.columns)
+    return values if branch.rows is None else node("MatMul", branch.rows.T, values)
+
+
+def _embed(node: Builder, model: Any, normalise: Any, values: str) -> str:
     patches = model.patch_embed.proj
-    # Centred on mid-grey, so that half precision loses nothing to a large common term.
     grey, white = (normalise(torch.full((1, 3, 1, 1), level / 255)) for level in (128, 255))
     weight = patches.weight * (white - grey) / 127
     weight = weight.flip(1) if normalise.rule.bgr else weight
     offset = patches(grey.expand(-1, -1, *patches.kernel_size)).flatten()
-    values = node("Cast", node("Transpose", "pixels", perm=[0, 3, 1, 2]), to=TensorProto.FLOAT)
-    maps = node("Conv", node("Sub", values, np.float32(128)), weight, strides=patches.stride)
+    maps = node("Conv", values, weight, strides=patches.stride)
     rows = node("Transpose", node("Reshape", maps, [0, 0, -1]), perm=[0, 2, 1])
-    starts = torch.cat([model.cls_token[0], offset.expand(model.patch_embed.num_patches, -1)])
-    return node("Add", node("Pad", rows, [0, 1, 0, 0, 0, 0]), starts + model.pos_embed[0])
+    starts = offset.expand(model.patch_embed.num_patches, -1)
+    if model.cls_token is not None:
+        rows, starts = node("Pad", rows, [0, 1, 0, 0, 0, 0]), torch.cat([*model.cls_token, starts])
+    return node("Add", rows, starts + model.pos_embed[0])
+
+
+def _encode(
+    node: Builder, model: Any, tokens: str, plan: dict[Any, int], tapped: list[Any]
+) -> _Encoded:
+    count, pool = model.pos_embed.shape[1], model.attn_pool
+    sizes, bias, taps = "", "", []
+    for block in model.blocks:
+        tokens = _attend(node, block, tokens, bias, last=pool is None and block is model.blocks[-1])
+        if merged := plan[block]:
+            tokens, sizes = _merge(node, tokens, sizes, count, merged)
+            count -= merged
+            bias = node("Reshape", node("Log", sizes), [0, 1, 1, -1])
+            bias = node("Expand", bias, [1, 1, count, 1])
+        tokens = _feed_forward(node, tokens, block.norm2, block.mlp, block.ls2)
+        if block in tapped:
+            first = node("Gather", tokens, 0, axis=1)
+            taps.append(node("LayerNormalization", first, torch.ones(model.embed_dim)))
+    return _Encoded(_norm(node, tokens, model.norm), taps, sizes)
+
+
+def _own_pooling(node: Builder, model: Any, encoded: _Encoded) -> str:
+    first = encoded.tokens if model.attn_pool is None else _pool(node, model.attn_pool, encoded)
+    return node("Gather", first, 0, axis=1)
+
+
+def _read_out(node: Builder, model: Any, encoded: _Encoded, readout: Any) -> str:
+    if readout.pooling == "own":
+        pooled = _own_pooling(node, model, encoded)
+    elif encoded.sizes:
+        shares = node("Div", encoded.sizes, np.float32(model.pos_embed.shape[1]))
+        pooled = node("ReduceSum", node("Mul", encoded.tokens, shares), [1], keepdims=0)
+    else:
+        pooled = node("ReduceMean", encoded.tokens, [1], keepdims=0)
+    kept = readout.channels()
+    return node("LayerNormalization", node("Gather", pooled, kept, axis=1), torch.ones(len(kept)))
+
+
+def _feed_forward(node: Builder, tokens: str, norm: Any, mlp: Any, scale: Any = None) -> str:
+    hidden = node("Gelu", _linear(node, _norm(node, tokens, norm), mlp.fc1))
+    return node("Add", tokens, _linear(node, hidden, mlp.fc2, scale))
+
+
+def _pool(node: Builder, pool: Any, encoded: _Encoded) -> str:
+    """Attention pooling. Its one query is constant, so it folds into the keys' weights, and the
+    values are projected after the average.
+    """
+    keys, values = pool.kv.weight.view(2, pool.num_heads, pool.head_dim, -1)
+    query = pool.q(pool.latent).view(pool.num_heads, 1, -1) * pool.scale
+    logits = node("MatMul", encoded.tokens, (query @ keys)[:, 0].T)
+    if encoded.sizes:
+        logits = node("Add", logits, node("Log", encoded.sizes))
+    attention = node("Softmax", node("Transpose", logits, perm=[0, 2, 1]))
+    averages = node("Unsqueeze", node("MatMul", attention, encoded.tokens), [2])
+    mixed = node("Reshape", node("MatMul", averages, values.mT), [0, 1, -1])
+    mixed = node("Add", mixed, _bias(pool.kv).chunk(2)[1])
+    return _feed_forward(node, _linear(node, mixed, pool.proj), pool.norm, pool.mlp)
 
 
 def _attend(node: Builder, block: Any, tokens: str, bias: str, *, last: bool) -> str:

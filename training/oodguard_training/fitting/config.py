@@ -8,7 +8,7 @@ from oodguard.errors import UsageError
 from oodguard_training.detectors import DETECTORS
 from oodguard_training.options import BundleConfig, Folder, JobConfig, flag_of, option
 
-PresetName = Literal["fast", "balanced", "best"]
+PresetName = Literal["fast", "balanced", "best", "max"]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos"]
 CropMode = Literal["center", "center-floor", "squash", "border"]
 SMALLEST_SIDE, LARGEST_SIDE = 8, 2048
@@ -25,6 +25,7 @@ PRESETS: dict[PresetName, Preset] = {
     "fast": Preset("mobilenetv3_large_100.ra_in1k", 224),
     "balanced": Preset("vit_small_patch14_dinov2.lvd142m", 140),
     "best": Preset("vit_small_patch14_dinov2.lvd142m", 224),
+    "max": Preset("siglip2-dinov2", 224),
 }
 
 
@@ -40,7 +41,9 @@ def _size(text: str) -> int | tuple[int, int]:
 @dataclass(frozen=True, kw_only=True)
 class FitConfig(BundleConfig):
     preset: PresetName = option(
-        "best", "fast: MobileNetV3-L; balanced and best: DINOv2-S at 140 and 224 px."
+        "best",
+        "fast: MobileNetV3-L; balanced and best: DINOv2-S at 140 and 224 px; "
+        "max: SigLIP 2 with DINOv2-B.",
     )
     backbone: str | None = option(None, "Any pretrained timm model, in place of the preset.")
     size: int | tuple[int, int] | None = option(

@@ -34,7 +34,9 @@ def _with_merging(exact: FeatureExtractor, samples: Pixels) -> Iterator[FeatureE
     """With each plan of token merging that suits the network, and lastly with none."""
     if network := exact.network:
         for plan in merge_plans(network.model):
-            model, rule = copy.deepcopy(network.model), network.normalise.rule
+            # Merging rewires the modules, so they are copied; the weights can be shared.
+            shared = {id(weight): weight for weight in network.model.parameters()}
+            model, rule = copy.deepcopy(network.model, shared), network.normalise.rule
             merged = export_extractor(
                 TappedNetwork(model, rule, network.layers, network.last, network.taps, plan),
                 exact.spec,

@@ -10,6 +10,7 @@ from oodguard_training.guards.added_classes import AddedClasses
 from oodguard_training.guards.base import Stages, TorchGuard
 from oodguard_training.guards.scoring_head import ScoringHead
 from oodguard_training.guards.taught import TaughtHead
+from oodguard_training.models.ensemble import create_ensemble
 from oodguard_training.models.hooks import TappedNetwork, tap
 from oodguard_training.models.loader import create_model
 from oodguard_training.models.normalisation import Normalisation
@@ -55,6 +56,7 @@ def build_guard(
 ) -> FeatureGuard:
     """An empty guard of the shape that a bundle's manifest describes, under its stored keys."""
     taps = dict(network)
-    model, rule = create_model(**taps.pop("model")), Normalisation(**taps.pop("rule"))
+    recipe, rule = taps.pop("model"), Normalisation(**taps.pop("rule"))
+    model = create_ensemble(**recipe) if "members" in recipe else create_model(**recipe)
     scoring_head = ScoringHead.from_record(judge)
     return FeatureGuard(TappedNetwork(model, rule, **taps), scoring_head, additions)

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from oodguard.errors import UsageError, listing
 from oodguard.images import InputSpec
-from oodguard_training.export.optimize.token_merging import Merging
+from oodguard_training.export.optimize.token_merging import Merging, is_ensemble
 from oodguard_training.models.loader import logits_of, trial_run
 from oodguard_training.models.normalisation import Normalisation, Normalise
 from oodguard_training.models.stages import Taps, choose_stages, find_stages, is_channels_last
@@ -99,6 +99,8 @@ def tap(
             )
         return TappedNetwork(model, rule, told, None, "stages")
     last = _last_layer(model, shapes, output.shape[1]) if is_classifier else None
+    if is_ensemble(model):  # Its branches' inputs differ in size, and would pass for stages.
+        shapes = {name: shape for name, shape in shapes.items() if len(shape) == 3}
     stages = [name for name in find_stages(shapes) if name != last]
     return TappedNetwork(model, rule, choose_stages(stages, taps), last, taps)
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from timm.layers import Attention, LayerScale, Mlp, PatchEmbed
+from timm.layers import Attention, AttentionPoolLatent, LayerScale, Mlp, PatchEmbed
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
@@ -18,8 +18,21 @@ PLANS = ({1 / 2: 3 / 16, 2 / 3: 3 / 16}, {2 / 3: 1 / 4})
 FEWEST_PATCHES = 64
 
 
+def networks_in(model: Any) -> list[Any]:
+    """The network of each branch of an `Ensemble`, or else the model itself."""
+    return [branch.model for branch in model.branches] if is_ensemble(model) else [model]
+
+
+def is_ensemble(model: Any) -> bool:
+    return getattr(model, "is_ensemble", False) is True
+
+
 def is_plain_transformer(model: Any) -> bool:
     """Whether it is made of nothing but what this file and `export.transformer` know."""
+    return all(map(_is_plain, networks_in(model)))
+
+
+def _is_plain(model: Any) -> bool:
     if type(model) is not VisionTransformer or type(model.patch_embed) is not PatchEmbed:
         return False
     unused = [model.patch_embed.norm, model.norm_pre, model.fc_norm, model.head]
@@ -32,38 +45,64 @@ def is_plain_transformer(model: Any) -> bool:
             return False
         unused += [block.attn.q_norm, block.attn.k_norm, block.attn.norm, block.mlp.norm]
         unused += [scale for scale in (block.ls1, block.ls2) if type(scale) is not LayerScale]
+    if (pool := model.attn_pool) is not None:
+        if type(pool) is not AttentionPoolLatent or type(pool.mlp.act) is not nn.GELU:
+            return False
+        unused += [pool.q_norm, pool.k_norm, pool.mlp.norm]
     return (
         all(type(part) is nn.Identity for part in unused)
-        and (model.global_pool, model.num_prefix_tokens) == ("token", 1)
+        and (model.global_pool, model.num_prefix_tokens) in (("token", 1), ("map", 0))
         and not (model.no_embed_class or model.dynamic_img_size or model.pos_embed is None)
     )
 
 
 def merge_plans(model: Any) -> list[list[int]]:
     """For each plan, how many tokens each block merges away. None suits other networks."""
-    if not is_plain_transformer(model) or model.patch_embed.num_patches < FEWEST_PATCHES:
+    if not is_plain_transformer(model):
         return []
-    blocks, patches = len(model.blocks), model.patch_embed.num_patches
-    plans = []
-    for shares in PLANS:
-        counts = {int(depth * blocks): int(share * patches) for depth, share in shares.items()}
-        plans.append([counts.get(block, 0) for block in range(blocks)])
-    return plans
+    plans = [[n for each in networks_in(model) for n in _plan(each, shares)] for shares in PLANS]
+    return [plan for plan in plans if any(plan)]
+
+
+def _plan(network: Any, shares: dict[float, float]) -> list[int]:
+    blocks, patches = len(network.blocks), network.patch_embed.num_patches
+    counts = {int(depth * blocks): int(share * patches) for depth, share in shares.items()}
+    if patches < FEWEST_PATCHES:
+        return [0] * blocks
+    # The last block may compute the class token alone.
+    return [*(counts.get(block, 0) for block in range(blocks - 1)), 0]
 
 
 class Merging:
-    """Runs a model's blocks in place of their own `forward`. The weights keep their names."""
+    """Runs a model's blocks in place of their own `forward`. The weights keep their names.
+
+    The plan has a count for each block, through the branches of an ensemble in turn.
+    """
 
     def __init__(self, model: Any, plan: list[int]) -> None:
-        self._sizes = torch.empty(0)
-        for number, (block, count) in enumerate(zip(model.blocks, plan, strict=True)):
-            block.forward = partial(self._run, block, count, first=number == 0)
+        self._sizes, counts = torch.empty(0), iter(plan)
+        for network in networks_in(model):
+            for number, block in enumerate(network.blocks):
+                block.forward = partial(self._run, block, next(counts), first=number == 0)
+            if network.attn_pool is not None:
+                network.attn_pool.forward = partial(self._pool, network.attn_pool)
+        for branch in model.branches if is_ensemble(model) else ():
+            branch.mean = self._mean
+
+    def _mean(self, tokens: Tensor) -> Tensor:
+        return (tokens * self._sizes).sum(1) / self._sizes.sum(1)
+
+    def _bias(self) -> Tensor:
+        return self._sizes.log().transpose(1, 2)[:, None]
+
+    def _pool(self, pool: AttentionPoolLatent, tokens: Tensor) -> Tensor:
+        pooled: Tensor = AttentionPoolLatent.forward(pool, tokens, self._bias())
+        return pooled
 
     def _run(self, block: Any, count: int, tokens: Tensor, *, first: bool) -> Tensor:
         if first:
             self._sizes = torch.ones_like(tokens[..., :1])
-        bias = self._sizes.log().transpose(1, 2)[:, None]
-        tokens = tokens + block.ls1(block.attn(block.norm1(tokens), attn_mask=bias))
+        tokens = tokens + block.ls1(block.attn(block.norm1(tokens), attn_mask=self._bias()))
         if count:
             tokens, self._sizes = merge(tokens, self._sizes, count)
         result: Tensor = tokens + block.ls2(block.mlp(block.norm2(tokens)))
@@ -71,7 +110,7 @@ class Merging:
 
 
 def merge(tokens: Tensor, sizes: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Merge `count` of the [N, T, D] tokens away; never the first, which is the class token."""
+    """Merge `count` of the [N, T, D] tokens away; never the first, which may be a class token."""
     unit = functional.normalize(tokens.detach(), dim=2)
     likeness, partners = (unit[:, 1::2] @ unit[:, 2::2].transpose(1, 2)).max(2)
     order = likeness.argsort(dim=1, descending=True, stable=True)
