@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--preset", default="best")
     given = parser.parse_args()
     photos = cifar_subset(given.cifar100)
-    features = Features(given.preset, photos, ours=True)
+    features = Features(given.preset, photos)
     print("| Classes | Accuracy | Of a new fit | Old | Added | Old rejected | Added rejected |")
     for count, *figures in np.mean([run(features, photos, seed) for seed in range(3)], axis=0):
         print(f"| {count:.0f} | {' | '.join(f'{figure:.1f}' for figure in figures)} |")

@@ -1,15 +1,15 @@
-"""Classes left out of training: `auto` against pytorch-ood, on the same backbone and photos.
+"""Classes left out of training: each preset's `auto`, and pytorch-ood on the same features.
 
-    python -m benchmarks.unseen --clothing DIR --cifar100 DIR --flowers DIR --far DIR DIR
+    python -m benchmarks.unseen --clothing DIR --cifar100 DIR --flowers DIR --eth80 DIR \\
+        --far DIR DIR --save results.json
 
-Each folder but the far ones is class/image. The best peer is chosen afterwards, for each row, on
-the test photos themselves, which favours it.
+Each folder is class/image, but for ETH-80's class/object/view and the far ones. The best peer is
+chosen afterwards, for each row, on the test photos themselves, which favours it.
 """
 
 import argparse
+import json
 import warnings
-from collections import defaultdict
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -19,16 +19,31 @@ from sklearn.linear_model import LogisticRegressionCV
 from torch import Tensor, nn
 
 from benchmarks.unseen_sets import Features, PhotoSet, far_photos, photo_sets
+from oodguard_training.detectors.base import FitInputs
+from oodguard_training.fitting.config import PRESETS
 from oodguard_training.fitting.learning import fit_head
 from oodguard_training.guards.scoring_head import ScoringHead
 from oodguard_training.metrics import auroc, paper_threshold
 
-SPLITS = (0, 1, 2)
 OURS, SERVED_PEER = "auto", "KNN k=1"
+
+Figures = dict[str, list[float]]
+"""For each detector, in percent: unseen accepted, far accepted, unseen AUROC and accuracy."""
+
+
+def in_span(train: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
+    """Fewer coordinates with the same norms and products with `train`, to speed the peers up."""
+    if len(train) >= train.shape[1]:
+        return train, queries
+    basis = torch.linalg.qr(train.T).Q
+    inside = queries @ basis
+    rest = (queries - inside @ basis.T).norm(dim=1, keepdim=True)
+    return nn.functional.pad(train @ basis, (0, 1)), torch.cat([inside, rest], dim=1)
 
 
 def peer_scores(train: Tensor, labels: Tensor, queries: Tensor) -> tuple[dict[str, Tensor], Tensor]:
     """Return each peer's scores, and the logits of a cross-validated logistic head."""
+    train, queries = in_span(train, queries)
     regression = LogisticRegressionCV(Cs=[0.01, 0.1, 1, 10], cv=3, max_iter=300).fit(train, labels)
     head = nn.Linear(train.shape[1], len(regression.classes_)).requires_grad_(False)
     head.weight.copy_(torch.tensor(regression.coef_))
@@ -58,79 +73,78 @@ def peer_scores(train: Tensor, labels: Tensor, queries: Tensor) -> tuple[dict[st
     return scores, head(queries)
 
 
-def split_rows(
-    features: Features, photos: PhotoSet, far: list[Path], split: int, per_class: int | None
-) -> tuple[Tensor, Tensor, list[Tensor], Tensor]:
-    """Return training rows and labels, test rows (known, unseen, far), and the known's labels."""
-    seen = photos.seen_classes(split)
-    train, labels = features.labelled([photos.train[name][:per_class] for name in seen])
-    inside, truth = features.labelled([photos.test[name] for name in seen])
-    left_out = [name for name in photos.train if name not in seen]
-    unseen = features.labelled([photos.train[name] + photos.test[name] for name in left_out])[0]
-    return train, labels, [inside, unseen, features.labelled([far])[0]], truth
-
-
 def run_split(
-    ours: Features,
-    exact: Features,
-    photos: PhotoSet,
-    far: list[Path],
-    split: int,
-    per_class: int | None,
-) -> dict[str, tuple[float, ...]]:
-    """Return, for each detector: unseen accepted, far accepted, unseen AUROC and accuracy."""
-    train, labels, tests, truth = split_rows(ours, photos, far, split, per_class)
-    head = fit_head(ScoringHead(OURS, ours.widths), train, labels)
-    our_logits, our_scores, _ = head(torch.cat(tests))
+    features: Features, photos: PhotoSet, far: list[Path], split: int, per_class: int | None
+) -> Figures:
+    seen = photos.seen_classes(split)
+    fitted = [photos.train[name][:per_class] for name in seen]
+    train, labels = features.labelled(fitted)
+    inside, truth = features.labelled([photos.test[name] for name in seen])
+    left_out = [photos.train[name] + photos.test[name] for name in photos.train if name not in seen]
+    tests = [inside, features.labelled(left_out)[0], features.labelled([far])[0]]
 
-    train, labels, tests, truth = split_rows(exact, photos, far, split, per_class)
-    final = slice(-exact.widths[-1], None)
+    groups = [str(path.parent if photos.has_objects else path) for own in fitted for path in own]
+    inputs = FitInputs(torch.from_numpy(np.unique(groups, return_inverse=True)[1]))
+    head = fit_head(ScoringHead(OURS, features.widths), train, labels, inputs)
+    our_logits, our_scores, _ = head(torch.cat(tests))
+    final = slice(-features.widths[-1], None)
     theirs, their_logits = peer_scores(train[:, final], labels, torch.cat(tests)[:, final])
 
-    def figures(scores: Tensor, logits: Tensor) -> tuple[float, ...]:
+    def figures(scores: Tensor, logits: Tensor) -> list[float]:
         own, near, distant = scores.double().split([len(part) for part in tests])
         accepted = (float((part < paper_threshold(own)).float().mean()) for part in (near, distant))
         accuracy = float((logits[: len(truth)].argmax(1) == truth).float().mean())
-        return *accepted, auroc(own, near), accuracy
+        return [100 * share for share in (*accepted, auroc(own, near), accuracy)]
 
     results = {name: figures(scores, their_logits) for name, scores in theirs.items()}
     return results | {OURS: figures(our_scores, our_logits)}
 
 
-def print_row(title: str, runs: list[dict[str, tuple[float, ...]]]) -> None:
-    by_detector = defaultdict(list)
-    for run in runs:
-        for name, figures in run.items():
-            by_detector[name].append(figures)
-    means = {name: 100 * np.mean(figures, axis=0) for name, figures in by_detector.items()}
-    ours = means.pop(OURS)
-    best = min(means, key=lambda name: means[name][0])
-    pairs = [f"{one:.1f} / {other:.1f}" for one, other in zip(ours, means[best], strict=True)]
-    ratio = ours[0] / means[best][0]
-    cells = (title, best, pairs[0], f"{ratio:.2f}", *pairs[1:], f"{means[SERVED_PEER][2]:.1f}")
-    print(f"| {' | '.join(cells)} |", flush=True)
+def mean_of(runs: list[Figures]) -> Figures:
+    return {name: np.mean([run[name] for run in runs], axis=0).tolist() for name in runs[0]}
+
+
+def best_peer(means: Figures) -> str:
+    return min(sorted(means.keys() - {OURS}), key=lambda name: means[name][0])
+
+
+def print_row(title: str, runs: list[Figures]) -> None:
+    means = mean_of(runs)
+    best = best_peer(means)
+    pairs = [f"{a:.1f} / {b:.1f}" for a, b in zip(means[OURS], means[best], strict=True)]
+    print(f"| {' | '.join([title, best, *pairs])} | {means[SERVED_PEER][0]:.1f} |", flush=True)
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("clothing", "cifar100", "flowers"):
+    for name in ("clothing", "cifar100", "flowers", "eth80"):
         parser.add_argument(f"--{name}", type=Path, required=True)
     parser.add_argument("--far", type=Path, nargs="+", required=True)
-    parser.add_argument("--presets", nargs="+", default=["fast", "balanced", "best"])
+    parser.add_argument("--presets", nargs="+", choices=PRESETS, default=list(PRESETS))
+    parser.add_argument("--splits", type=int, default=8)
     parser.add_argument("--per-class", type=int, help="Training photos a class; else all drawn.")
+    parser.add_argument("--save", type=Path, help="Every split's figures, for `unseen_plot`.")
     given = parser.parse_args()
     warnings.simplefilter("ignore", FutureWarning)
-    print("Means over three splits, in percent, as auto / best peer")
+    print(f"Means over {given.splits} splits, in percent, as auto / best peer")
     print(
-        "| Preset | Set | Shortcuts | Best peer | Unseen accepted | Ratio | Far accepted | AUROC "
-        f"| Accuracy | AUROC of {SERVED_PEER} |"
+        "| Preset | Set | Best peer | Unseen accepted | Far accepted | AUROC "
+        f"| Accuracy | Unseen accepted by {SERVED_PEER} |"
     )
-    sets, far = photo_sets(given.clothing, given.cifar100, given.flowers), far_photos(given.far)
-    for preset, photos in product(given.presets, sets):
-        ours, exact = (Features(preset, photos, ours=each) for each in (True, False))
-        runs = [run_split(ours, exact, photos, far, split, given.per_class) for split in SPLITS]
-        print_row(f"{preset} | {photos.name} | {', '.join(ours.shortcuts) or 'none'}", runs)
+    sets = photo_sets(given.clothing, given.cifar100, given.flowers, given.eth80)
+    far, results = far_photos(given.far), {preset: [] for preset in given.presets}
+    for preset, all_runs in results.items():
+        # One graph serves every set, so its int8 scales suit the first alone.
+        features, splits = Features(preset, sets[0]), range(given.splits)
+        print(f"{preset} takes these shortcuts: {', '.join(features.shortcuts) or 'none'}")
+        for photos in sets:
+            runs = [run_split(features, photos, far, split, given.per_class) for split in splits]
+            print_row(f"{preset} | {photos.name}", runs)
+            all_runs += runs
+        print_row(f"{preset} | all", all_runs)
+    if given.save:
+        given.save.write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

@@ -29,6 +29,8 @@ class PhotoSet:
     name: str
     train: dict[str, list[Path]]
     test: dict[str, list[Path]]
+    has_objects: bool = False
+    """Each subfolder holds the views of one object."""
 
     def seen_classes(self, split: int) -> list[str]:
         classes = sorted(self.train)
@@ -52,11 +54,29 @@ def cifar_subset(cifar100: Path) -> PhotoSet:
     return draw("CIFAR-100", cifar100, classes=20, train=45, test=20)
 
 
-def photo_sets(clothing: Path, cifar100: Path, flowers: Path) -> list[PhotoSet]:
+def eth80_subset(eth80: Path, train: int = 6, views: int = 6) -> PhotoSet:
+    """`train` objects of each class are for training, and its others for testing."""
+    generator, drawn = random.Random(0), {}
+    for folder in sorted(path for path in eth80.iterdir() if path.name.isdigit()):
+        objects = sorted(path for path in folder.iterdir() if path.is_dir())
+        generator.shuffle(objects)
+        drawn[folder.name] = [
+            view for each in objects for view in generator.sample(sorted(each.glob("*.png")), views)
+        ]
+    return PhotoSet(
+        "ETH-80",
+        {label: photos[: train * views] for label, photos in drawn.items()},
+        {label: photos[train * views :] for label, photos in drawn.items()},
+        has_objects=True,
+    )
+
+
+def photo_sets(clothing: Path, cifar100: Path, flowers: Path, eth80: Path) -> list[PhotoSet]:
     return [
         draw("clothing", clothing, classes=10, train=70, test=40),
         cifar_subset(cifar100),
         draw("flowers", flowers, classes=5, train=70, test=70),
+        eth80_subset(eth80),
     ]
 
 
@@ -66,16 +86,10 @@ def far_photos(folders: list[Path]) -> list[Path]:
 
 
 class Features:
-    """A preset's features, kept in `fit`'s cache between runs.
+    """A preset's features, behind the shortcuts that `fit` takes for the set, and in its cache."""
 
-    Ours are what `fit` would choose for the set. The peers' come from the exact network, behind
-    Pillow's usual resizing.
-    """
-
-    def __init__(self, preset: PresetName, photos: PhotoSet, *, ours: bool) -> None:
-        source = Backbone(FitConfig(preset=preset, exact=not ours))
-        if not ours:
-            source.spec = source.spec.model_copy(update={"decoding": "stretch-bicubic-1"})
+    def __init__(self, preset: PresetName, photos: PhotoSet) -> None:
+        source = Backbone(FitConfig(preset=preset))
         self._spec = source.spec
         train = hold_out(self._photos(list(photos.train.values())), 0, seed=0)[0]
         self._runner = fastest_runner(source, train, Stopwatch())

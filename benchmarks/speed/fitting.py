@@ -37,7 +37,7 @@ def fit_ours(photos: Path, preset: PresetName, bundle: Path, cache: Path) -> tup
 
 def main() -> None:
     parser = inputs.argument_parser(__doc__, rounds=1)
-    parser.add_argument("--preset", choices=PRESETS, default="fast")
+    parser.add_argument("--preset", choices=["fast", "balanced", "best"], default="fast")
     parser.add_argument("--photos", type=int, help="a sample of this many, in place of all")
     parser.add_argument(
         "--loader-workers",
