@@ -17,18 +17,19 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from benchmarks.atom_common import (
-    OVERLAP,
     TINY_IMAGENET,
     accepted,
     argument_parser,
     ood_folders,
+    paper_objective,
     print_table,
+    tiny_overlap,
 )
 from oodguard_training.evaluate import EvalConfig, evaluate
 from oodguard_training.objectives import OBJECTIVES
 from oodguard_training.train.config import TrainConfig
 from oodguard_training.train.distributed import distributed_context
-from oodguard_training.train.recipe import Mining, Recipe, paper_recipe
+from oodguard_training.train.recipe import Mining, Recipe
 from oodguard_training.train.run import TrainingData, plan, read_data, train_stage, write_guards
 
 # Budgets count passes of one image through the network, which no machine's load can change.
@@ -48,16 +49,6 @@ class Run:
 
 def mined(quantile: float, recipe: Recipe) -> Recipe:
     return replace(recipe, mining=Mining(recipe.mining.candidates, quantile))
-
-
-def paper_objective(recipe: Recipe) -> Recipe:
-    """The paper's batch, mining, attack and augmentation, with our optimiser and schedule.
-
-    Its own SGD schedule needs far more steps than these budgets, and would be a weaker rival.
-    """
-    paper = paper_recipe("atom", classes=10, photos=50_000)
-    kept = ("batch_size", "outliers", "outlier_weight", "mining", "attack", "augmentation")
-    return replace(recipe, round_steps=32, **{name: getattr(paper, name) for name in kept})
 
 
 RUNS = {
@@ -100,10 +91,7 @@ def noise_folders(work: Path) -> dict[str, Path]:
 
 def config_for(method: str, id_set: str, data: Path, work: Path) -> TrainConfig:
     pool = (data / TINY_IMAGENET,) if OBJECTIVES[method].outliers != "unused" else ()
-    # This pool is Tiny ImageNet alone, and a list may name no folder that its pool lacks.
-    work.parent.mkdir(parents=True, exist_ok=True)
-    overlap = work.with_name("overlap.txt")
-    overlap.write_text(OVERLAP.read_text().partition("# CIFAR-100")[0])
+    overlap = tiny_overlap(work.parent)
     return TrainConfig(method, data / id_set, work, pool, overlap, network="tiny", overwrite=True)
 
 

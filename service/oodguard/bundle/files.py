@@ -15,13 +15,14 @@ PROBES = "probes.npy"
 CUDA_HALF = "model.fp16.onnx"
 WEIGHTS = "weights.safetensors"
 FEATURES = "features.safetensors"
+CERTIFIED = "certified.safetensors"
 ANSWERS = "calibration_answers.npy"
 OUTLIER_SCORES = "outlier_scores.npy"
 LESSONS = "lessons.safetensors"
 TAUGHT_SCORE = "taught_score.safetensors"
 # Older bundles lack these, but one that lists them cannot do without them.
 REQUIRED_IF_LISTED = (PROBES, ANSWERS, OUTLIER_SCORES, LESSONS, TAUGHT_SCORE)
-OPTIONAL = (*REQUIRED_IF_LISTED, CUDA_HALF, WEIGHTS, FEATURES)
+OPTIONAL = (*REQUIRED_IF_LISTED, CUDA_HALF, WEIGHTS, FEATURES, CERTIFIED)
 
 
 def checksum(content: bytes) -> str:

@@ -34,7 +34,7 @@ class HeldOut:
         self, reject_rate: float, confidence: float | None = None, max_error: float | None = None
     ) -> tuple[Calibration, list[int]]:
         """Also count the photos behind γ that are predicted as each class."""
-        rows = balanced_over_groups(self.groups, images_needed(reject_rate, confidence))
+        rows = self.calibration_rows(reject_rate, confidence)
         groups = len(np.unique(self.groups))
         calibration = Calibration.at_rate(
             self.scores[rows], reject_rate, confidence, groups if groups < len(rows) else None
@@ -50,7 +50,7 @@ class HeldOut:
         """Line the photos' embeddings up with the scores and answers that `calibrate` gives."""
         if self.points is None:
             return None
-        rows = balanced_over_groups(self.groups, images_needed(reject_rate, confidence))
+        rows = self.calibration_rows(reject_rate, confidence)
         by_score = rows[self.scores[rows].argsort()]
         folds = np.full(len(self.points), NO_FOLD) if folds is None else folds
         return HeldOutEmbeddings(self.points, folds, by_score, self.answer_rows())
@@ -60,6 +60,9 @@ class HeldOut:
         if calibration.taught is None or self.points is None:
             return self
         return replace(self, scores=calibration.taught.applied(self.points, self.scores))
+
+    def calibration_rows(self, reject_rate: float, confidence: float | None) -> Indices:
+        return balanced_over_groups(self.groups, images_needed(reject_rate, confidence))
 
     def answer_rows(self) -> Indices:
         """One labelled photo of each group, since the bound on errors needs independent ones."""

@@ -1,10 +1,4 @@
-"""Lessons, and how their score joins the graph's: ood_score = max(graph's, taught + offset).
-
-The offset gives the taught score its share of the reject rate. Of the calibration photos that γ
-may reject, it takes those with the highest taught scores, and the graph's score takes the rest
-from the others. These are Tukey's statistically equivalent blocks, so the reject rate has the
-same distribution as under a threshold on one score.
-"""
+"""Lessons, and how their score joins the graph's: ood_score = max(graph's, taught + offset)."""
 
 import hashlib
 from collections.abc import Container, Mapping
@@ -18,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from oodguard.calibration.neighbours import Points
 from oodguard.calibration.packed import Packed, pack, unpack
+from oodguard.calibration.sharing import sharing_offset
 from oodguard.calibration.taught_score import Doubles, TaughtScore
 
 TAUGHT_SHARE = 0.75
@@ -70,12 +65,7 @@ class Taught:
 
     def sharing(self, blocks: int) -> Self:
         """Set the offset for a γ just above the `blocks`-th highest calibration score."""
-        if blocks < 2:  # Nothing can be shared, so the two scores compete as they are.
-            return replace(self, offset=0.0)
-        own = min(round(TAUGHT_SHARE * blocks), blocks - 1)
-        scores, taught = self.photos[:, np.argsort(-self.photos[1], kind="stable")]
-        level = np.sort(scores[own:])[own - blocks]
-        return replace(self, offset=float(level - taught[own - 1]))
+        return replace(self, offset=sharing_offset(self.photos, blocks, TAUGHT_SHARE))
 
     def combined(self, pairs: Doubles) -> Doubles:
         scores: Doubles = np.maximum(pairs[0], pairs[1] + self.offset)

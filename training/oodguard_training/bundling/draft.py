@@ -38,7 +38,7 @@ class Draft:
     classes: Sequence[str]
     spec: InputSpec
     method: str
-    architecture: Mapping[str, Any]
+    architecture: Mapping[str, Any] | None
     provenance: Mapping[str, Any]
     fitted: set[int]
     """The `pixel_digest` of each image that shaped the guard."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from oodguard.bundle import Bundle, files
 from oodguard.bundle.files import array_file, checksum
-from oodguard.bundle.manifest import Architecture, CalibrationRecord, Manifest, format_version
+from oodguard.bundle.manifest import CalibrationRecord, Manifest, format_version
 from oodguard.bundle.writing import calibration_files, write_bundle
 from oodguard.calibration import Calibration
 from oodguard.calibration.held_out import HeldOut
@@ -112,7 +112,7 @@ def write_checked(
         probes=consistency.probes,
         cuda_variants=[files.CUDA_HALF] if files.CUDA_HALF in contents else [],
         checksums={name: checksum(content) for name, content in contents.items()},
-        architecture=Architecture.model_validate_json(json.dumps(draft.architecture)),
+        architecture=json.loads(json.dumps(draft.architecture)),
         provenance={**draft.provenance, "versions": {name: version(name) for name in LIBRARIES}},
     )
     return write_bundle(output, manifest, contents, overwrite=config.overwrite), accepted

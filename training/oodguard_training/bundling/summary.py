@@ -39,6 +39,8 @@ class Summary:
     tested: HeldOut | None
     outliers_accepted: dict[str, float]
     selection: Selection | None = None
+    proven: tuple[int, float] | None = None
+    """A radius in levels, and the share of held-back outliers proven rejected within it."""
 
     @property
     def report_path(self) -> Path:
@@ -184,6 +186,11 @@ class Summary:
             ("Shortcuts", self.shortcuts or "none"),
             ("Threshold", f"{self._threshold:.6g}, to reject {self.rate_in_words()}"),
             ("Lets in", describe_accepted(self.outliers_accepted)),
+            (
+                "Proven",
+                self.proven
+                and "within {}/255, {:.0%} of your outliers stay rejected".format(*self.proven),
+            ),
             ("Uncertain", self.errors_in_words()),
             (
                 "Accuracy",

@@ -37,7 +37,7 @@ def evaluate(
     ] = None,
     family: Annotated[
         list[str] | None,
-        Option(metavar="NAME...", help=f"{', '.join(Family)}; or all, for all but the last."),
+        Option(metavar="NAME...", help=f"{', '.join(Family)}; or all, for all but the last two."),
     ] = None,
     reference: Annotated[
         Path | None,

@@ -36,12 +36,23 @@ class Outliers:
     reference: list[Photo]
 
 
-def list_pool(sources: Sequence[Path], skip: Path | None, adopt: Path | None, cache: Path) -> Pool:
-    """Sort the images at any depth of each source by the folders or labels in the two lists."""
+def list_pool(
+    sources: Sequence[Path],
+    skip: Path | None,
+    adopt: Path | None,
+    cache: Path,
+    own: Path | None = None,
+) -> Pool:
+    """Sort the images at any depth of each source by the folders or labels in the two lists.
+
+    `own` holds the training photos.
+    """
     skipped = {_folded(line): line for line in _read_lines(skip)}
     class_of = _read_adoptions(adopt)
     pool, met = Pool([], []), set()
     for source in sources:
+        if own and own.resolve().is_relative_to(source.resolve()):
+            raise UsageError(f"The outliers in {source} include the training photos in {own}.")
         # A named set's test split is left for evaluation.
         root = locate(source, cache) / "train" if is_named(source) else source
         before = len(pool.outliers)

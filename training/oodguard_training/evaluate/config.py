@@ -16,6 +16,7 @@ class Family(StrEnum):
     LINF = "linf"
     COMPOSITIONAL = "compositional"
     STRONG = "strong"
+    CERTIFIED = "certified"
     ADVERSARIAL = "adversarial"
 
 
@@ -34,7 +35,7 @@ def choose_families(names: Iterable[str], *, add_strong: bool = True) -> tuple[F
             chosen.add(Family(name))
         else:
             raise UsageError(f"There is no family {name!r}: choose {', '.join(Family)} or all.")
-    if add_strong and not chosen.isdisjoint(ROBUSTNESS_FAMILIES):
+    if add_strong and not chosen.isdisjoint((*ROBUSTNESS_FAMILIES, Family.CERTIFIED)):
         chosen.add(Family.STRONG)
     return tuple(family for family in Family if family in chosen)
 
@@ -52,7 +53,7 @@ class EvalConfig(Config):
         200, "How many of those are corrupted and attacked.", EFFORT, least=1
     )
     radii: tuple[int, ...] = option(
-        (2, 8), "The radii of strong, in whole 1/255 levels.", EFFORT, parse=_levels
+        (2, 8), "Of strong and certified, in whole 1/255 levels.", EFFORT, parse=_levels
     )
     steps: int = option(50, "Gradient steps in each long attack of strong.", EFFORT, least=1)
     restarts: int = option(1, "APGD runs from random starts.", EFFORT, least=0)

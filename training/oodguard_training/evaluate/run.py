@@ -14,6 +14,7 @@ from oodguard.options import Device
 from oodguard.text import printable
 from oodguard_training.attacks.suites import PAPER_RADIUS
 from oodguard_training.evaluate.adversarial import adversarial
+from oodguard_training.evaluate.certified import certify, is_hardened
 from oodguard_training.evaluate.comparison import compare, pictures_of
 from oodguard_training.evaluate.config import (
     GRADIENT_FAMILIES,
@@ -134,6 +135,12 @@ def evaluate(
             strong_members = attacker.strong_members()
         else:
             notes.append("strong was not run, so these figures are no evidence of robustness.")
+
+    if Family.CERTIFIED in chosen:
+        for images in outsides:
+            evidence.outside[images.name] |= certify(guard, images, effort)
+        if not is_hardened(guard):
+            notes.append("Nothing can be proven of this bundle: `oodguard harden` adds the proof.")
 
     attacks: tuple[AttackRow, ...] = ()
     if Family.ADVERSARIAL in chosen:

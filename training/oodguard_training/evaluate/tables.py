@@ -92,6 +92,11 @@ def footnotes(evaluation: Evaluation) -> list[str]:
             settings = f"steps: {effort.steps}, restarts: {effort.restarts}, {settings}"
         members = ", ".join(evaluation.strong_members)
         lines.append(f"strong is each image's worst result from: {members} ({settings}).")
+    if any(row.condition.family is Family.CERTIFIED for row in evaluation.ood):
+        lines.append(
+            "certified counts every image that is not proven rejected within the radius. No attack "
+            "can get more accepted, so the truth lies between strong and certified."
+        )
     if any(row.areas_are_upper_bounds for row in evaluation.ood):
         lines.append("≤: strong stops at acceptance, so its AUROC and AUPR are upper bounds.")
     return lines

@@ -74,8 +74,7 @@ def chain(
     first: onnx.ModelProto, second: onnx.ModelProto, outputs: Sequence[str]
 ) -> onnx.ModelProto:
     """Feed the first model's outputs to the second, in order, and name the second's `outputs`."""
-    opset = max(opset_of(first), opset_of(second))
-    first, second = at_opset(first, opset), at_opset(second, opset)
+    first, second = _at_one_opset(first, second)
     # With a prefix each, no name can clash, whoever made the graphs.
     front = compose.add_prefix_graph(first.graph, "in/", rename_inputs=False)
     back = compose.add_prefix_graph(second.graph, "out/")
@@ -86,6 +85,35 @@ def chain(
     for value, name in zip(graph.output, outputs, strict=True):
         graph.node.append(helper.make_node("Identity", [value.name], [name]))
         value.name = name
+    return _model_of(graph, first, second)
+
+
+def raise_score(model: onnx.ModelProto, floor: onnx.ModelProto) -> onnx.ModelProto:
+    """Make a guard's `score` the larger of its own and the output of `floor`, on the same pixels."""
+    model, floor = _at_one_opset(model, floor)
+    graph = compose.add_prefix_graph(model.graph, "in/", rename_inputs=False)
+    beside = compose.add_prefix_graph(floor.graph, "floor/", rename_inputs=False)
+    graph.node.extend(beside.node)
+    graph.initializer.extend(beside.initializer)
+    for value, old in zip(graph.output, model.graph.output, strict=True):
+        if old.name == "score":
+            node = helper.make_node("Max", [value.name, beside.output[0].name], [old.name])
+        else:
+            node = helper.make_node("Identity", [value.name], [old.name])
+        graph.node.append(node)
+        value.name = old.name
+    return _model_of(graph, model, floor)
+
+
+def _at_one_opset(*models: onnx.ModelProto) -> list[onnx.ModelProto]:
+    opset = max(map(opset_of, models))
+    return [at_opset(model, opset) for model in models]
+
+
+def _model_of(
+    graph: onnx.GraphProto, first: onnx.ModelProto, second: onnx.ModelProto
+) -> onnx.ModelProto:
+    """A graph that was made of two models' nodes, with all that those need."""
     domains = {each.domain: each for each in (*second.opset_import, *first.opset_import)}
     joined = helper.make_model(
         graph,

@@ -220,6 +220,11 @@ def add_class(
 
 def _architecture_of(bundle: Bundle) -> dict[str, Any]:
     manifest = bundle.manifest
+    if files.CERTIFIED in manifest.checksums:
+        raise UsageError(
+            f"The bundle {manifest.name} is hardened, and its certified detector would reject a "
+            "new class. Add the class to the bundle that it was made from, and harden that."
+        )
     if manifest.architecture is None or not bundle.has(files.FEATURES):
         raise UsageError(
             f"The bundle {manifest.name} has no {files.FEATURES}, so it would need the old photos "

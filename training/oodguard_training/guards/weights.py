@@ -8,9 +8,10 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from oodguard.bundle import Bundle
-from oodguard.bundle.files import WEIGHTS
+from oodguard.bundle.files import CERTIFIED, WEIGHTS
 from oodguard.errors import BundleError, UsageError
 from oodguard_training.guards.base import TorchGuard
+from oodguard_training.guards.hardened import CertifiedScore, HardenedGuard
 from oodguard_training.guards.taught import TaughtHead
 
 # A manifest picks from this table, so a bundle can never name code to run.
@@ -61,6 +62,8 @@ def restore_guard(bundle: Bundle) -> TorchGuard:
     guard.load_state_dict(read_weights(bundle))
     if bundle.calibration.taught:
         guard.taught = TaughtHead(bundle.calibration.taught)
+    if CERTIFIED in bundle.manifest.checksums:
+        guard = HardenedGuard(guard, CertifiedScore.of_bundle(bundle))
     return guard.eval().requires_grad_(False)
 
 

@@ -17,6 +17,7 @@ class Batch:
     inliers: Tensor
     labels: Tensor
     outliers: Tensor
+    progress: float = 1.0  # The share of the run's steps that are done.
 
 
 class Objective(nn.Module):

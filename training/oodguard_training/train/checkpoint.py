@@ -1,6 +1,9 @@
 """Checkpoints as safetensors, written whole or not at all."""
 
+import hashlib
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -11,6 +14,24 @@ from torch.optim import Optimizer
 
 from oodguard.atomic import write_whole
 from oodguard.errors import UsageError
+
+
+def checkpoint_path(output: Path, folder: Path | None, role: str, identity: object) -> Path:
+    """Named by all that decides the weights, so that a run only ever resumes its own."""
+    output = output.resolve()
+    folder = folder or output.with_name(f"{output.name}.checkpoints")
+    return folder / f"{role}-{digest_of(identity)}.safetensors"
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def remove_checkpoints(paths: Sequence[Path]) -> None:
+    for path in paths:
+        path.unlink(missing_ok=True)
+    with suppress(OSError):  # Another run's checkpoints stay.
+        paths[0].parent.rmdir()
 
 
 def save_checkpoint(

@@ -18,7 +18,7 @@ from oodguard_training.train.mining import mine
 from oodguard_training.train.optimizers import build_optimizers, rate_factor, set_rates
 from oodguard_training.transforms.randomness import Draw
 
-SCORING_BATCH = 64
+SCORING_BATCH = {"cpu": 64, "cuda": 512}
 LOSS_WINDOW = 50
 
 
@@ -36,7 +36,7 @@ class Learner(nn.Module):
         return self.objective.attack_loss(self.network(images))
 
     def score(self, images: Tensor) -> Tensor:
-        parts = images.split(SCORING_BATCH)
+        parts = images.split(SCORING_BATCH[images.device.type])
         return torch.cat([self.objective.score(self.network(part)) for part in parts])
 
 
@@ -91,6 +91,7 @@ def _take_steps(
                     inliers,
                     labels,
                     adversary.next_batch(context.share(recipe.outliers), learner.attack_loss),
+                    step / steps,
                 )
                 batch = learner.objective.perturb(
                     learner.network, batch, recipe.attack, draw.generator

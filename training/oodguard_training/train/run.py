@@ -1,8 +1,5 @@
 """`oodguard train`: photos and outliers in, a calibrated bundle out."""
 
-import hashlib
-import json
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -35,6 +32,7 @@ from oodguard_training.objectives import OBJECTIVES
 from oodguard_training.objectives.sentinel import Sentinel
 from oodguard_training.objectives.standard import Standard
 from oodguard_training.progress import say
+from oodguard_training.train.checkpoint import checkpoint_path, digest_of, remove_checkpoints
 from oodguard_training.train.config import TrainConfig
 from oodguard_training.train.distributed import ALONE, DistributedContext, distributed_context
 from oodguard_training.train.feed import Feed, TrainingSet, sample
@@ -67,18 +65,15 @@ def train(config: TrainConfig) -> Summary | None:
         return None
     summary = write_guards(guards, stages, config, data)
     if config.checkpoints is None:
-        _remove_checkpoints(stages, config, data)
+        remove_checkpoints([path for each in stages for path in _checkpoints(each, config, data)])
     return summary
 
 
 def read_data(config: TrainConfig, context: DistributedContext = ALONE) -> TrainingData:
     """Audit and split the photos, and decode both them and the outliers into the cache."""
     cache, size = config.cache or default_cache(), plan_network(config).input_size
-    pool = list_pool(config.outliers, config.skip_outliers, config.adopt_outliers, cache)
     root = locate(config.data, cache)
-    for source in config.outliers:
-        if root.resolve().is_relative_to(source.resolve()):
-            raise UsageError(f"The outliers in {source} include the training photos in {root}.")
+    pool = list_pool(config.outliers, config.skip_outliers, config.adopt_outliers, cache, root)
     spec = with_white_level(InputSpec(height=size, width=size), root, config.white_level)
     dataset = read_dataset(
         root,
@@ -94,7 +89,7 @@ def read_data(config: TrainConfig, context: DistributedContext = ALONE) -> Train
 
     pixels, labels = cached_pixels(dataset.train, spec, cache, "photos"), labels_of(dataset.train)
     foreign = cached_pixels(outliers.fitted, spec, cache, "outliers") if outliers.fitted else None
-    identity = _digest([content_key(dataset.train), labels.tolist(), content_key(outliers.fitted)])
+    identity = digest_of([content_key(dataset.train), labels.tolist(), content_key(outliers.fitted)])
     training = TrainingSet(pixels, labels, foreign)
     return TrainingData(dataset, spec, training, outliers.reference, identity)
 
@@ -169,26 +164,13 @@ def _join(guards: list[TrainedGuard], config: TrainConfig, data: TrainingData) -
     joined = JoinedGuard(*guards).eval()
     device = next(joined.parameters()).device
     photos = sample(data.training.pixels, BALANCING_PHOTOS, config.seed)
-    scores = [joined.separate(part.to(device) / 255)[1] for part in photos.split(SCORING_BATCH)]
+    parts = photos.split(SCORING_BATCH[device.type])
+    scores = [joined.separate(part.to(device) / 255)[1] for part in parts]
     joined.balance(torch.cat(scores), config.reject_rate)
     return joined
 
 
 def _checkpoints(stage: Stage, config: TrainConfig, data: TrainingData) -> tuple[Path, Path]:
-    """Named by all that decides the weights, so that a run only ever resumes its own."""
-    output = config.output.resolve()
-    folder = config.checkpoints or output.with_name(f"{output.name}.checkpoints")
-    stem = f"{stage.role}-{_digest([stage.record(), config.seed, data.identity])}"
-    return folder / f"{stem}.safetensors", folder / f"{stem}-plain.safetensors"
-
-
-def _remove_checkpoints(stages: list[Stage], config: TrainConfig, data: TrainingData) -> None:
-    paths = [path for stage in stages for path in _checkpoints(stage, config, data)]
-    for path in paths:
-        path.unlink(missing_ok=True)
-    with suppress(OSError):  # Another run's checkpoints stay.
-        paths[0].parent.rmdir()
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    identity = [stage.record(), config.seed, data.identity]
+    path = checkpoint_path(config.output, config.checkpoints, stage.role, identity)
+    return path, path.with_stem(f"{path.stem}-plain")

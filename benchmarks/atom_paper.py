@@ -1,0 +1,170 @@
+"""ATOM's own claims, with one network at 32 px and the paper's objective and attacks.
+
+`long` is the reproduction. The other runs take equal steps, and differ only in the mining. They
+write no bundle, and attack the torch network. A finished row is kept in the work folder, and
+several runs can share a GPU as processes of their own (`--only`).
+"""
+
+import json
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.atom_common import (
+    CONDITIONS,
+    OOD_SETS,
+    TINY_IMAGENET,
+    argument_parser,
+    ood_folders,
+    paper_objective,
+    print_table,
+    tiny_overlap,
+)
+from oodguard.folders import find_images
+from oodguard.images import InputSpec, Pixels, decode
+from oodguard_training.attacks.worst_case import AttackTarget
+from oodguard_training.data.loading import parallel_map
+from oodguard_training.data.pools import list_pool
+from oodguard_training.evaluate.config import ROBUSTNESS_FAMILIES, EvalConfig, Family
+from oodguard_training.evaluate.families import Attacker
+from oodguard_training.guards.trained import TrainedGuard
+from oodguard_training.metrics import Scores, paper_threshold
+from oodguard_training.objectives.atom import Atom
+from oodguard_training.tensors import to_images
+from oodguard_training.train.distributed import distributed_context
+from oodguard_training.train.feed import Feed, TrainingSet
+from oodguard_training.train.loop import Learner, run_training
+from oodguard_training.train.recipe import Mining, default_recipe, paper_recipe
+
+SPEC = InputSpec(height=32, width=32)
+CLASSES, BATCH, SCORED_IMAGES, ATTACKED_IMAGES = 10, 256, 1000, 200
+
+
+@dataclass(frozen=True)
+class Run:
+    network: str
+    epochs: float
+    mining: Mining
+    seed: int = 0
+    families: tuple[Family, ...] = (Family.CORRUPTION, Family.LINF, Family.COMPOSITIONAL)
+
+
+MININGS = {"random": Mining(), **{f"q{q}": Mining(4, q) for q in (0, 0.125, 0.5)}}
+RUNS = {
+    "long": Run("wrn-16-4", 20, MININGS["q0.125"], families=ROBUSTNESS_FAMILIES),
+    **{
+        f"{name}-seed{seed}": Run("wrn-16-2", 4, mining, seed)
+        for name, mining in MININGS.items()
+        for seed in (0, 1)
+    },
+}
+
+
+@dataclass(frozen=True)
+class Images:
+    """What an `Attacker` reads of a scored set."""
+
+    name: str
+    decoded: Pixels
+    scores: Scores
+
+    @property
+    def paths(self) -> range:
+        return range(len(self.scores))
+
+    def caption(self, index: int) -> str:
+        return str(index)
+
+    def pixels(self, indices: Iterable[int]) -> Pixels:
+        return self.decoded[list(indices)]
+
+
+def decoded_sets(data: Path, work: Path) -> dict[str, np.ndarray]:
+    """Every set as pixels, decoded on the first call."""
+    if not (file := work / "sets.npz").exists():
+        paths = {split: find_images(data / "cifar10" / split) for split in ("train", "test")}
+        labels = {
+            f"{split}_labels": np.unique([path.parent.name for path in own], return_inverse=True)[1]
+            for split, own in paths.items()
+        }
+        paths["pool"] = list_pool([data / TINY_IMAGENET], tiny_overlap(work), None, work).outliers
+        for name, folder in ood_folders(data).items():
+            paths[name] = np.random.default_rng(0).permutation(find_images(folder))[:SCORED_IMAGES]
+        pixels = {
+            name: np.stack(list(parallel_map(lambda path: decode(path, SPEC), own)))
+            for name, own in paths.items()
+        }
+        np.savez(file, **pixels, **labels)
+    return dict(np.load(file))
+
+
+def train(run: Run, sets: dict[str, np.ndarray], checkpoint: Path) -> TrainedGuard:
+    photos = len(sets["train"])
+    recipe = default_recipe(paper_recipe("atom", classes=CLASSES, photos=photos), photos=photos)
+    recipe = replace(paper_objective(recipe).with_batch(BATCH), mining=run.mining)
+    torch.manual_seed(run.seed)
+    guard = TrainedGuard("atom", CLASSES, run.network, SPEC.height)
+    data = TrainingSet(sets["train"], sets["train_labels"], sets["pool"])
+    with distributed_context("auto") as context:
+        feed = Feed(data, recipe.with_epochs(run.epochs), context, run.seed)
+        run_training(Learner(guard.network, Atom(CLASSES)), feed, checkpoint, checkpoint.stem)
+    return guard.eval().requires_grad_(False)
+
+
+def measure(
+    guard: TrainedGuard, sets: dict[str, np.ndarray], families: Iterable[Family]
+) -> dict[str, dict[str, float]]:
+    """OOD accepted at 5% ID rejected, in percent, for the mean and each set."""
+    device = next(guard.parameters()).device
+
+    def outputs(pixels: Pixels) -> tuple[np.ndarray, Scores]:
+        parts = [guard(to_images(part.to(device))) for part in torch.from_numpy(pixels).split(500)]
+        logits, scores = (torch.cat(each).double().cpu().numpy() for each in zip(*parts, strict=True))
+        return logits, scores
+
+    def score(images: Tensor) -> Tensor:
+        return guard(images)[1]
+
+    logits, inside = outputs(sets["test"])
+    threshold, rows = paper_threshold(inside), {}
+    target = AttackTarget(lambda x: score(x).double(), score, device, ATTACKED_IMAGES, SPEC.height)
+    attacker = Attacker(target, (threshold, threshold), EvalConfig(attack_limit=ATTACKED_IMAGES))
+    for name in OOD_SETS:
+        images = Images(name, sets[name], outputs(sets[name])[1])
+        found = {("natural", None): images.scores}
+        for condition, outcome in attacker.get_accepted(images, families).items():
+            radius = condition.radius if condition.family is Family.STRONG else None
+            found[condition.family, radius] = outcome.scores
+        rows[name] = {
+            title: 100 * float(np.mean(found[key] < threshold))
+            for title, key in CONDITIONS.items()
+            if key in found
+        }
+    mean = {title: float(np.mean([row[title] for row in rows.values()])) for title in rows[name]}
+    accuracy = 100 * float(np.mean(logits.argmax(1) == sets["test_labels"]))
+    return {"Mean": {**mean, "Accuracy": accuracy}, **rows}
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument("work", type=Path, help="for decoded sets, checkpoints and finished rows")
+    parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
+    arguments = parser.parse_args()
+    arguments.work.mkdir(parents=True, exist_ok=True)
+    sets = decoded_sets(arguments.data, arguments.work)
+    for name in arguments.only:
+        if not (file := arguments.work / f"{name}.json").exists():
+            started = time.monotonic()
+            guard = train(RUNS[name], sets, file.with_suffix(".safetensors"))
+            print(f"{name} trained for {time.monotonic() - started:.0f} s")
+            file.write_text(json.dumps(measure(guard, sets, RUNS[name].families)))
+        print_table([{name: key, **row} for key, row in json.loads(file.read_text()).items()])
+
+
+if __name__ == "__main__":
+    main()

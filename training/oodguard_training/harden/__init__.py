@@ -1,0 +1,1 @@
+"""`harden`: a certified detector, trained and joined to a finished bundle."""

@@ -1,0 +1,44 @@
+"""The options of `harden`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from oodguard.errors import UsageError
+from oodguard_training.options import Folder, JobConfig, option
+
+DATA, TRAINING = "Data", "Training"
+
+
+@dataclass(frozen=True, kw_only=True)
+class HardenConfig(JobConfig):
+    outliers: tuple[Path, ...] = option(
+        (), "Photos of none of your classes: a folder or a named set. Repeatable.", DATA
+    )
+    skip_outliers: Path | None = option(
+        None, "A text file of outlier subfolders to leave out, one a line.", DATA
+    )
+    calibration: Folder | None = option(
+        None, "Photos that set γ, in place of a val split.", DATA, metavar="DIR"
+    )
+    cache: Path | None = option(None, "For decoded pixels; by default ~/.cache/oodguard.", DATA)
+
+    radius: int = option(2, "The radius to train for, in 1/255 levels.", TRAINING, least=1, most=32)
+    steps: int = option(4000, "Training steps.", TRAINING, least=1)
+    mirror: bool = option(True, "Flip photos left to right; wrong for text.", TRAINING)
+    checkpoints: Path | None = option(
+        None, "Keep checkpoints here; by default they last until the bundle is written.", TRAINING
+    )
+
+    share: float = option(
+        0.5, "The certified detector's share of the reject rate.", least=0.05, most=0.95
+    )
+    reject_rate: float | None = option(None, "For both detectors together; else the bundle's.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "outliers", tuple(map(Path, self.outliers or ())))
+        if not self.outliers:
+            raise UsageError(
+                "harden trains on outliers: pass --outliers with a folder of photos that show "
+                "none of your classes."
+            )
