@@ -8,9 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     BeforeValidator,
-    DirectoryPath,
     Field,
-    FilePath,
     PositiveInt,
     SecretStr,
     ValidationError,
@@ -20,6 +18,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from oodguard.errors import UsageError, describe_invalid
 from oodguard.options import DEFAULT_BUNDLE, DEFAULT_HOST, DEFAULT_PORT, Device
+from oodguard.sources import is_source
 
 LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)]
 
@@ -49,7 +48,7 @@ class Settings(BaseSettings):
     admin_token: SecretStr | None = None
     api_key: SecretStr | None = None
     models: Path = Path("models")
-    examples: DirectoryPath | FilePath | None = None
+    examples: Path | None = None
     review: bool = False
     review_size: int = Field(500, ge=1, le=2000)
     review_queue_size: int = Field(100, ge=0, le=2000)
@@ -72,6 +71,17 @@ class Settings(BaseSettings):
         if not (text and text.isascii() and text.isprintable()):
             raise ValueError("must be printable ASCII, and not blank")
         return SecretStr(text)
+
+    @field_validator("examples")
+    @classmethod
+    def _holds_photos(cls, path: Path | None) -> Path | None:
+        if path is None:
+            return None
+        # It may lead into a zip, as `photos.zip/train` does.
+        is_there = os.path.exists(path) or any(map(os.path.isfile, path.parents))  # noqa: PTH110
+        if not (is_there and is_source(path)):
+            raise ValueError("must be a folder, a table or a zip")
+        return path
 
     @field_validator("cors_origins")
     @classmethod

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import shutil
 
 import numpy as np
 import pytest
@@ -69,6 +70,21 @@ def test_the_nearest_photos_are_fitted_ones_and_follow_a_swap(start_server, exam
     assert server.as_admin("POST", "/examples/nearest", content=b"torn").status_code == 415
     assert server.http.get("/traffic").json()["images"] == 0
     assert "examples" in oodguard("serve", f"--examples={tmp_path / 'none'}").stderr
+
+
+@pytest.mark.parametrize("source", ["photos.zip/train", "labels.csv"])
+def test_examples_may_be_a_zip_or_a_table(start_server, examples, tmp_path, source):
+    shutil.make_archive(tmp_path / "photos", "zip", examples)
+    rows = [f"photos/train/red/{index}{MARKUP}.png,red" for index in range(20)]
+    (tmp_path / "labels.csv").write_text("\n".join(["path,label", *rows]))
+    server = start_server(f"--examples={tmp_path / source}", bundle=toy(tmp_path / "toy", ROWS[:9]))
+
+    def ask():
+        return server.as_admin("POST", "/examples/nearest", content=striped(ROWS[3]))
+
+    wait_until(lambda: ask().status_code != 503)
+    nearest = ask().json()["nearest"][0]
+    assert (nearest["name"].endswith(f"red/3{MARKUP}.png"), nearest["label"]) == (True, "red")
 
 
 def test_the_queue_is_bounded_and_apart_from_the_sample(start_server, state, tmp_path):

@@ -6,7 +6,7 @@ from tests.support.console import MARKUP, choose, label_selected, select_all, sh
 from tests.support.nginx import nginx_before
 from tests.support.pictures import flat
 from tests.support.processes import wait_until
-from tests.support.review import classes_in, kept, review_of, scores
+from tests.support.review import classes_in, kept, label, review_of, scores
 from tests.support.toy import write_toy_bundle
 
 
@@ -67,6 +67,22 @@ def test_review_from_a_reject_to_an_export_and_a_new_threshold(
     expect(page.locator(".kept")).to_have_count(0)
     show_pool(page, "labelled", 22)
     assert (page.title(), page.locator("img[src=x]").count()) == ("oodguard", 0)
+
+
+def test_a_sample_that_opens_the_guard_is_asked_about_first(open_console, start_server):
+    server = start_server("--review", "--review-sample-rate=1")
+    server.predict_all(map(flat, range(230, 249)))
+    wait_until(lambda: len(kept(server)[1]) == 19)
+    label(server, kept(server)[1], "red").raise_for_status()
+    page, questions = open_console(server.url), []
+    page.on("dialog", lambda dialog: questions.append(dialog.message))
+    sign_in(page, server.token)
+    show_pool(page, "sample", 19)
+    page.click("#from-sample")
+    expect(page.locator("#review-status")).to_have_text("Revision 2 is live: the threshold is 248.")
+    warning, move = questions
+    assert "100% of the photos are rejected today" in warning
+    assert move.startswith("Move the threshold from 190 to 248?")
 
 
 def test_the_page_says_what_was_not_saved_kept_or_shown(open_console, start_server, tmp_path):

@@ -56,7 +56,10 @@ def test_only_a_wholly_labelled_sample_sets_gamma(start_server, state):
     server.predict(flat(255))
     wait_until(lambda: len(kept(server)[1]) == 44)
     assert recalibrate().status_code == 422
-    change = recalibrate(through=sample[-1]["id"]).json()
+    # The sample scores far above the calibration photos, as it would if it held other things.
+    assert recalibrate(through=sample[-1]["id"]).json()["code"] == "lets_in_too_much"
+    assert server.predict(flat(195)).json()["rejected"]
+    change = recalibrate(through=sample[-1]["id"], force=True).json()
     assert (change["n"], change["threshold"]) == (39, math.nextafter(198, math.inf))
     assert not server.predict(flat(195)).json()["rejected"]
 

@@ -87,12 +87,17 @@ const labelSelected = (label) => changeSelected(async (images) =>
 
 async function recalibrate() {
   // Images that arrived after this view was opened are left out, or labelling would never end.
-  const through = Math.max(...shownIds());
-  const effect = await post("review/recalibrate", { through, dry_run: true });
+  const fields = { through: Math.max(...shownIds()) };
+  const preview = () => post("review/recalibrate", { ...fields, dry_run: true });
+  const effect = await preview().catch((error) => {
+    if (error.code !== "lets_in_too_much" || !confirm(`${error.message}\n\nGo on all the same?`)) throw error;
+    fields.force = true;
+    return preview();
+  });
   const question = `Move the threshold from ${short(effect.previous_threshold)} to ${short(effect.threshold)}? ` +
     `It is set to reject ${percent(effect.reject_rate)} of familiar photos, going by ${counted(effect.n, "image")} of known classes. ` +
     `It lets in ${letsIn(effect.outliers_accepted)}.`;
-  if (confirm(question)) await changeThreshold(TOOL_STATUS, "review/recalibrate", { through }, effect.revision);
+  if (confirm(question)) await changeThreshold(TOOL_STATUS, "review/recalibrate", fields, effect.revision);
 }
 
 // The question, and the check that nothing was labelled meanwhile, go by what is on screen.
