@@ -1,9 +1,9 @@
 """Guard and Verdict: the Python API, which the CLI and the server call too."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
@@ -23,6 +23,7 @@ from oodguard.errors import (
 from oodguard.images import ImageSource
 from oodguard.options import DEFAULT_BUNDLE, DEFAULT_TOP_K, Device
 from oodguard.runtime.batcher import Batcher, Observer, Scored
+from oodguard.runtime.engine import Floats
 from oodguard.runtime.variants import start_engine
 
 BUNDLE_REVISION = 1
@@ -54,6 +55,51 @@ class Verdict(BaseModel):
     revision: int
     taught_example: str | None = Field(
         None, description="The id of the nearest taught example, if a lesson rejected the image."
+    )
+
+
+class Decision(NamedTuple):
+    """The part of a verdict that depends on γ and its lessons."""
+
+    ood_score: float
+    threshold: float
+    rejected: bool
+    p_value: float
+    min_confidence: float
+    revision: int
+    taught_example: str | None
+
+
+def decide(scored: Scored, calibration: Calibration, revision: int) -> Decision:
+    score, threshold, example = scored.score, calibration.threshold, None
+    if calibration.taught:
+        score, example = calibration.taught.judge(scored.embedding, score, threshold)
+    p_value, least = calibration.p_value(score), calibration.errors.min_confidence
+    return Decision(score, threshold, score >= threshold, p_value, least, revision, example)
+
+
+def verdict_of(
+    decision: Decision, logits: Floats, model: str, classes: Sequence[str], top_k: int
+) -> Verdict:
+    weights = np.exp(logits - logits[logits.argmax()], dtype=np.float64)
+    likeliest = (-weights).argsort(kind="stable")[:top_k]
+    probabilities = (weights[likeliest] / weights.sum()).tolist()
+    predictions = [
+        {"label": classes[index], "probability": probability}
+        for index, probability in zip(likeliest.tolist(), probabilities, strict=True)
+    ]
+    return Verdict(
+        label=predictions[0]["label"],
+        confidence=probabilities[0],
+        predictions=predictions,
+        ood_score=decision.ood_score,
+        threshold=decision.threshold,
+        rejected=decision.rejected,
+        uncertain=probabilities[0] < decision.min_confidence,
+        p_value=decision.p_value,
+        model=model,
+        revision=decision.revision,
+        taught_example=decision.taught_example,
     )
 
 
@@ -118,29 +164,5 @@ class Guard:
         """Compare a score with γ: the bundle's own, unless a later revision is given."""
         if top_k < 1:
             raise InvalidValueError(f"top_k must be at least 1, not {top_k}.")
-        calibration = calibration or self.calibration
-        weights = np.exp(scored.logits - scored.logits.max(), dtype=np.float64)
-        likeliest = (-weights).argsort(kind="stable")[:top_k]
-        probabilities = (weights[likeliest] / weights.sum()).tolist()
-        predictions = [
-            Prediction(label=self.manifest.classes[index], probability=probability)
-            for index, probability in zip(likeliest.tolist(), probabilities, strict=True)
-        ]
-        score, example = scored.score, None
-        if calibration.taught:
-            score, example = calibration.taught.judge(
-                scored.embedding, score, calibration.threshold
-            )
-        return Verdict(
-            label=predictions[0].label,
-            confidence=predictions[0].probability,
-            predictions=predictions,
-            ood_score=score,
-            threshold=calibration.threshold,
-            rejected=score >= calibration.threshold,
-            uncertain=probabilities[0] < calibration.errors.min_confidence,
-            p_value=calibration.p_value(score),
-            model=self.manifest.name,
-            revision=revision,
-            taught_example=example,
-        )
+        decision = decide(scored, calibration or self.calibration, revision)
+        return verdict_of(decision, scored.logits, self.manifest.name, self.manifest.classes, top_k)

@@ -24,7 +24,7 @@ def kill_while_recalibrating(bundle, state, kills):
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(PRELOADED)
     port, rng, thresholds, acknowledged = free_port(), random.Random(0), itertools.count(), []
-    options = {"admin_token": TOKEN, "log_level": "error", "device": "cpu"}
+    options = {"admin_token": TOKEN, "log_level": "error", "device": "cpu", "workers": 1}
     settings = load_settings(bundle=str(bundle), state=str(state), port=port, **options)
     http = httpx.Client(
         base_url=f"http://127.0.0.1:{port}",

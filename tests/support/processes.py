@@ -94,6 +94,8 @@ class Server:
         self.state, self.log_path = state, log_path
         if "://" in str(state):
             variables.setdefault("OODGUARD_ADMIN_TOKEN", "shared-token")
+        # Workers take a second to start. TEST_WORKERS=2 runs every test with them.
+        variables.setdefault("OODGUARD_WORKERS", os.environ.get("TEST_WORKERS", "1"))
         command = [*prefix, *COMMAND, "serve", str(bundle), "--port=0"]
         with log_path.open("w") as log:
             self.process = subprocess.Popen(

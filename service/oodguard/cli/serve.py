@@ -42,6 +42,14 @@ def serve(
     device: Annotated[
         Device | None, typer.Option(help="auto uses CUDA where it works.", show_default="auto")
     ] = None,
+    workers: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N",
+            help="Processes that take requests; auto goes by the cores and the model.",
+            show_default="auto",
+        ),
+    ] = None,
     state: Annotated[
         str | None,
         typer.Option(

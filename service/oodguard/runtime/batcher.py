@@ -161,27 +161,40 @@ class Batcher:
                 self._running -= 1
 
     def _run(self, jobs: list[_Job]) -> None:
-        started = self._record("batch_wait", jobs[0].ready_at)
-        pixels = np.array([job.pixels for job in jobs])
-        outputs = self._engine.outputs(pixels)
-        logits, scores = outputs["logits"], outputs["score"]
-        embeddings = outputs.get("embedding", logits)  # Logits, too, tell which images are alike.
-        self._record("inference", started)
-        if self._observer:
-            self._observer.batch(len(jobs))
-        finite = np.isfinite(scores) & np.isfinite(logits).all(axis=1)
-        for index, job in enumerate(jobs):
-            if finite[index]:
-                scored = Scored(job.pixels, logits[index], float(scores[index]), embeddings[index])
-                job.future.set_result(scored)
+        self._record("batch_wait", jobs[0].ready_at)
+        results = score_batch(self._engine, [job.pixels for job in jobs], self._observer)
+        for job, result in zip(jobs, results, strict=True):
+            if isinstance(result, Scored):
+                job.future.set_result(result)
             else:
-                job.future.set_exception(ScoreError("The model gave a score that is not finite."))
+                job.future.set_exception(result)
 
     def _record(self, stage: str, since: float) -> float:
         now = time.perf_counter()
         if self._observer:
             self._observer.stage(stage, now - since)
         return now
+
+
+def score_batch(
+    engine: Engine, images: Sequence[Pixels] | Pixels, observer: Observer | None
+) -> list[Scored | ScoreError]:
+    started = time.perf_counter()
+    outputs = engine.outputs(np.asarray(images))
+    logits, scores = outputs["logits"], outputs["score"]
+    embeddings = outputs.get("embedding", logits)  # Logits, too, tell which images are alike.
+    if observer:
+        observer.stage("inference", time.perf_counter() - started)
+        observer.batch(len(images))
+    finite = np.isfinite(scores) & np.isfinite(logits).all(axis=1)
+    return [
+        Scored(images[index], logits[index], score, embeddings[index])
+        if is_finite
+        else ScoreError("The model gave a score that is not finite.")
+        for index, (score, is_finite) in enumerate(
+            zip(scores.tolist(), finite.tolist(), strict=True)
+        )
+    ]
 
 
 def submit_ahead(

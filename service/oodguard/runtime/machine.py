@@ -10,6 +10,7 @@ from pathlib import Path
 CGROUPS = Path("/sys/fs/cgroup")
 # The files that hold a CPU quota and its period, in cgroup v2 and v1.
 QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+MEMORY_FILES = ("memory.max", "memory/memory.limit_in_bytes")
 
 
 def usable_cores(cgroups: Path = CGROUPS) -> int:
@@ -21,6 +22,15 @@ def usable_cores(cgroups: Path = CGROUPS) -> int:
             if quota > 0:
                 return min(cores or 1, math.ceil(quota / period))
     return cores or 1
+
+
+def usable_memory(cgroups: Path = CGROUPS) -> int:
+    """The bytes of memory on a POSIX machine, or a container's limit if that is less."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for name in MEMORY_FILES:
+        with suppress(OSError, ValueError):  # not this version, or a limit of "max"
+            return min(memory, int((cgroups / name).read_text()))
+    return memory
 
 
 class Cores:

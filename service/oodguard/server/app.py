@@ -26,12 +26,12 @@ from oodguard.server.routes import (
     threshold,
     traffic,
 )
-from oodguard.server.service import Service
+from oodguard.server.serving.predictor import Predictor
 
 SWAGGER_FILES = "static-offline-docs"
 
 
-def create_app(service: Service, hosts: AllowedHosts) -> ASGIApp:
+def create_app(service: Predictor, hosts: AllowedHosts) -> ASGIApp:
     # The offline variant serves Swagger UI's files itself; FastAPI's own come from a CDN.
     app: FastAPI = FastAPIOffline(
         title="oodguard",

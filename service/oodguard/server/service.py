@@ -1,49 +1,43 @@
 """What the routes share: the model in service, the state, the budgets and the metrics."""
 
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager
 from functools import partial
 
 from starlette.requests import Request
 
 from oodguard.bundle import Bundle
 from oodguard.errors import ImageError, OodguardError, ScoreError
-from oodguard.guard import Guard, Verdict
+from oodguard.guard import Decision, Guard, Verdict, decide, verdict_of
+from oodguard.runtime.batcher import Scored
 from oodguard.server.monitoring.metrics import Metrics
 from oodguard.server.protocol.access import Access
-from oodguard.server.protocol.budget import Budget
 from oodguard.server.protocol.middleware import without_frames
-from oodguard.server.protocol.uploads import MAX_REQUEST_BYTES, Body, NamedFile, read_body
+from oodguard.server.protocol.uploads import NamedFile
 from oodguard.server.serving.deployment import Deployment, Served
 from oodguard.server.serving.examples import ExampleIndex
 from oodguard.server.serving.periodic import PeriodicTask
+from oodguard.server.serving.predictor import Predictor
 from oodguard.server.serving.review.collector import Collector
 from oodguard.server.serving.review.queue import Arrival
 from oodguard.server.serving.review.store import ReviewStore
 from oodguard.server.serving.traffic import RECENT_IMAGES, SIGNALS
 from oodguard.server.settings import Settings
 from oodguard.server.state.database import Database
+from oodguard.server.state.revisions import Revision
 
 POLL_SECONDS = 0.4
 
 
-class Service:
+class Service(Predictor):
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.metrics = Metrics()
+        metrics = Metrics()
         # First, so that a bad bundle or device leaves the state untouched.
-        guard = Guard(Bundle.open(settings.bundle), settings.device, self.metrics)
+        guard = Guard(Bundle.open(settings.bundle), settings.device, metrics)
         self.database = Database(settings.state_place)
-        self.access = Access(settings)
+        super().__init__(settings, metrics, Access(settings))
         self.deployment = deployment = Deployment(guard, settings, self.database, self.metrics)
         self.kept = ReviewStore(self.database, settings.review_size, settings.review_queue_size)
         self.collector = Collector(self.kept, settings) if settings.review else None
-        self.queue = Budget(settings.max_queue, "The queue of images is full; retry shortly.")
-        self.uploads = Budget(
-            settings.upload_budget_mb * 1_000_000, "Too many uploads are waiting; retry shortly."
-        )
-        self.max_batch = min(settings.max_batch, settings.max_queue)
-        self.stopping = False
         self._reading = PeriodicTask("reading γ", POLL_SECONDS, self._read_threshold)
         self.tasks = [
             self._reading,
@@ -67,23 +61,14 @@ class Service:
         self.deployment.check_ready()
         return self.deployment.current
 
-    def admit(self, request: Request) -> None:
-        """Refuse a request for predictions before paying for its upload."""
-        self.access.check_key(request.headers)
-        self.queue.check(1)
-
-    def body(
-        self, request: Request, *, max_bytes: int = MAX_REQUEST_BYTES, max_files: int = 0
-    ) -> AbstractAsyncContextManager[Body]:
-        patience = self.settings.idle_seconds
-        return read_body(request, self.uploads, max_bytes, max_files, patience)
+    async def model_names(self, asked: str) -> set[str]:
+        return {self.deployment.started.manifest.name, self.served.guard.manifest.name}
 
     async def predict(
         self, files: Sequence[NamedFile], top_k: int
     ) -> list[Verdict | OodguardError]:
-        """Judge images with one model at one γ. A bad image gives its error in its place."""
         served = self.served
-        guard = served.guard
+        model = served.guard.manifest
         with self.queue.account() as take:
             take(len(files))
             waiters = [served.dispatcher.score(file.content) for file in files]
@@ -96,14 +81,21 @@ class Service:
             elif isinstance(result, BaseException):
                 raise result
             else:
-                verdict = guard.verdict(result, revision.calibration, revision.number, top_k)
+                decision = self.decide(served, revision, file.name, result)
+                verdict = verdict_of(decision, result.logits, model.name, model.classes, top_k)
                 self.metrics.verdict(verdict)
-                served.traffic.add(verdict.ood_score, result.predicted, revision.calibration)
-                if self.collector:
-                    rate = revision.calibration.reject_rate
-                    self.collector.offer(Arrival(guard.bundle, file.name, result, verdict, rate))
                 outcomes.append(verdict)
         return outcomes
+
+    def decide(self, served: Served, revision: Revision, name: str, scored: Scored) -> Decision:
+        """Apply γ to an image, and show it to the drift alarms and the review."""
+        calibration = revision.calibration
+        decision = decide(scored, calibration, revision.number)
+        served.traffic.add(decision.ood_score, scored.predicted, calibration)
+        if self.collector:
+            rate = calibration.reject_rate
+            self.collector.offer(Arrival(served.guard.bundle, name, scored, decision, rate))
+        return decision
 
     def _read_threshold(self) -> None:
         if self.deployment.ready:
@@ -148,3 +140,9 @@ class Service:
 def service_of(request: Request) -> Service:
     service: Service = request.app.state.service
     return service
+
+
+def predictor_of(request: Request) -> Predictor:
+    """For the routes that also run in a worker, which has no more of the service than this."""
+    predictor: Predictor = request.app.state.service
+    return predictor

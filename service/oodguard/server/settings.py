@@ -21,6 +21,8 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from oodguard.errors import UsageError, describe_invalid
 from oodguard.options import DEFAULT_BUNDLE, DEFAULT_HOST, DEFAULT_PORT, Device
 
+MOST_WORKERS = 256
+
 LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)]
 
 
@@ -45,6 +47,7 @@ class Settings(BaseSettings):
     cors_origins: str = ""
     root_path: str = ""
     device: Device = "auto"
+    workers: Annotated[int, Field(ge=1, le=MOST_WORKERS)] | None = None
     state: str = Field(default_factory=_default_state, repr=False)
     admin_token: SecretStr | None = None
     api_key: SecretStr | None = None
@@ -62,6 +65,11 @@ class Settings(BaseSettings):
     max_batch: PositiveInt = 64
     upload_budget_mb: PositiveInt = 512
     log_level: LogLevel = "info"
+
+    @field_validator("workers", mode="before")
+    @classmethod
+    def _auto_is_none(cls, given: object) -> object:
+        return None if given == "auto" else given
 
     @field_validator("admin_token", "api_key")
     @classmethod

@@ -1,6 +1,6 @@
 """What the server tells Prometheus."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import cache
 from typing import TypeVar
 
@@ -10,12 +10,14 @@ from prometheus_client import (
     Gauge,
     Histogram,
     Info,
+    Metric,
     ProcessCollector,
     generate_latest,
 )
 
 from oodguard.errors import OverloadedError, ScoreError, ServerError
 from oodguard.guard import Guard, Verdict
+from oodguard.server.monitoring.totals import Totals
 
 Labelled = TypeVar("Labelled", Counter, Histogram)
 
@@ -51,6 +53,7 @@ class Metrics:
         self._batches = self._histogram("batch_size", "Images in a run of the graph.", BATCH_SIZES)
         self._p_values = self._histogram("p_value", "Uniform on in-distribution images.", P_VALUES)
         self._gauges: dict[str, Gauge] = {}
+        self.of_workers: Callable[[], Awaitable[list[Metric]]] | None = None
         for verdict in ("accepted", "rejected"):
             self._predictions.labels(verdict)
         # A counter that first appears above zero hides its first rise from the alert rules.
@@ -63,7 +66,10 @@ class Metrics:
         gauge = self._gauges[name]
         (gauge.labels(**labels) if labels else gauge).set_function(read)
 
-    def exposition(self, guard: Guard) -> bytes:
+    def workers(self, count: Callable[[], int]) -> None:
+        self.gauge("workers", "Processes that take requests.", count)
+
+    async def exposition(self, guard: Guard) -> bytes:
         self._model.info(
             {
                 "model": guard.manifest.name,
@@ -72,7 +78,10 @@ class Metrics:
                 "device": guard.engine.device,
             }
         )
-        return generate_latest(self.registry)
+        if self.of_workers is None:
+            return generate_latest(self.registry)
+        others = await self.of_workers()
+        return generate_latest(Totals([*self.registry.collect(), *others]))
 
     def stage(self, name: str, seconds: float) -> None:
         _series(self._stages, name).observe(seconds)

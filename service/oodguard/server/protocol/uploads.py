@@ -13,7 +13,7 @@ from starlette.requests import Request
 from oodguard.errors import SlowUploadError, TooLargeError, UsageError
 from oodguard.formats import format_of
 from oodguard.images import Pixels
-from oodguard.server.protocol.budget import Budget
+from oodguard.server.protocol.budget import Budget, Gate
 from oodguard.server.protocol.codings import PIECE_BYTES, decoded
 from oodguard.server.protocol.forms import Part, boundary_of, check_counts, read_parts
 from oodguard.server.protocol.json_bodies import JSON_OBJECT, from_base64, parse_object
@@ -27,6 +27,8 @@ Parsed = TypeVar("Parsed")
 
 # One thread, because parsing takes a few times the body's size in memory.
 _parser_thread = ThreadPoolExecutor(1, "parser")
+# Across workers, what is parsed at once adds up to no more than the largest body.
+parsing = Gate(MAX_REQUEST_BYTES)
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,12 @@ class Body:
         """Call `parser`: off the event loop, unless the body is small."""
         if len(self.raw or b"") <= SMALL_BODY_BYTES:
             return parser()
-        return await asyncio.get_running_loop().run_in_executor(_parser_thread, parser)
+
+        def in_turn() -> Parsed:
+            with parsing.hold(len(self.raw or b"")):
+                return parser()
+
+        return await asyncio.get_running_loop().run_in_executor(_parser_thread, in_turn)
 
     async def single_image(self) -> NamedFile:
         if (raw := self.raw) is None:

@@ -22,22 +22,16 @@ from oodguard.server.protocol.inference_protocol import (
 from oodguard.server.protocol.schemas import MAY_NEED_KEY, problems, takes_json
 from oodguard.server.protocol.uploads import NamedFile
 from oodguard.server.routes.status import readyz
-from oodguard.server.service import service_of
+from oodguard.server.service import predictor_of
+from oodguard.server.serving.predictor import ANY_MODEL
 
-ANY_MODEL = "oodguard"
 ONLY_VERSION = "1"
 
 router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"], responses=problems(404, 503))
 
 
-def _check_model(request: Request, name: str) -> None:
-    """The starting bundle's name outlives a swap, or the swap would break every client."""
-    service = service_of(request)
-    names = {
-        ANY_MODEL,
-        service.deployment.started.manifest.name,
-        service.served.guard.manifest.name,
-    }
+async def _check_model(request: Request, name: str) -> None:
+    names = {ANY_MODEL, *await predictor_of(request).model_names(name)}
     if name not in names:
         raise NotFoundError(f"There is no model {name!r}; use {' or '.join(sorted(names))}.")
     if request.path_params.get("version", ONLY_VERSION) != ONLY_VERSION:
@@ -67,7 +61,7 @@ async def server_ready(request: Request) -> dict[str, bool]:
 @router.get("/models/{name}")
 @router.get("/models/{name}/versions/{version}", include_in_schema=False)
 async def model_metadata(request: Request, name: str) -> dict[str, Any]:
-    _check_model(request, name)
+    await _check_model(request, name)
     return {
         "name": name,
         "versions": [ONLY_VERSION],
@@ -81,7 +75,7 @@ async def model_metadata(request: Request, name: str) -> dict[str, Any]:
 @router.get("/models/{name}/versions/{version}/ready", include_in_schema=False)
 async def model_ready(request: Request, name: str) -> dict[str, Any]:
     ready = await server_ready(request)
-    _check_model(request, name)
+    await _check_model(request, name)
     return {"name": name, **ready}
 
 
@@ -93,9 +87,9 @@ async def model_ready(request: Request, name: str) -> dict[str, Any]:
 @router.post("/models/{name}/versions/{version}/infer", include_in_schema=False)
 async def infer(request: Request, name: str) -> Response:
     """Judge the images in the input `image`. The protocol has one status for the whole request."""
-    service = service_of(request)
+    service = predictor_of(request)
     service.admit(request)
-    _check_model(request, name)
+    await _check_model(request, name)
     async with service.body(request) as body:
         length = request.headers.get(HEADER_LENGTH)
         asked, images = await body.parse(

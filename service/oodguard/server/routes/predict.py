@@ -25,7 +25,7 @@ from oodguard.server.protocol.schemas import (
     with_fields,
 )
 from oodguard.server.protocol.uploads import Body
-from oodguard.server.service import service_of
+from oodguard.server.service import predictor_of
 
 TopK = Annotated[int, Query(ge=1, description="How many classes to list.")]
 
@@ -46,13 +46,13 @@ router = APIRouter(tags=["predictions"], responses=problems(400, 401, 408, 413, 
 def one_image_body(request: Request) -> AbstractAsyncContextManager[Body]:
     growth = BASE64_GROWTH if "json" in request.headers.get("content-type", "") else 1
     max_bytes = int(MAX_IMAGE_BYTES * growth) + ENVELOPE_BYTES
-    return service_of(request).body(request, max_bytes=max_bytes, max_files=1)
+    return predictor_of(request).body(request, max_bytes=max_bytes, max_files=1)
 
 
 @router.post(PREDICT_PATH, openapi_extra=ONE_IMAGE | MAY_NEED_KEY)
 async def predict(request: Request, top_k: TopK = DEFAULT_TOP_K) -> Verdict:
     """Judge one image: a multipart file, a raw body, or base64 in JSON. A rejection is a 200."""
-    service = service_of(request)
+    service = predictor_of(request)
     service.admit(request)
     async with one_image_body(request) as body:
         [outcome] = await service.predict([await body.single_image()], top_k)
@@ -88,7 +88,7 @@ class Shortcut:
 )
 async def predict_batch(request: Request, top_k: TopK = DEFAULT_TOP_K) -> BatchResults:
     """Judge several multipart files. A bad one gets an error in its place, and fails no other."""
-    service = service_of(request)
+    service = predictor_of(request)
     service.admit(request)
     async with service.body(request, max_files=service.max_batch) as body:
         if not body.files:

@@ -78,7 +78,7 @@ async def readyz(request: Request) -> dict[str, str]:
 async def metrics(request: Request) -> Response:
     """Prometheus metrics."""
     service = service_of(request)
-    text = service.metrics.exposition(service.deployment.current.guard)
+    text = await service.metrics.exposition(service.deployment.current.guard)
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 

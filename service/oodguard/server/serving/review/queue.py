@@ -7,7 +7,7 @@ import numpy as np
 
 from oodguard.bundle import Bundle
 from oodguard.calibration.neighbours import Points, unit
-from oodguard.guard import Verdict
+from oodguard.guard import Decision, Verdict
 from oodguard.images import pixel_digest
 from oodguard.runtime.batcher import Scored
 from oodguard.server.protocol.review_schemas import Reason
@@ -22,7 +22,7 @@ class Arrival(NamedTuple):
     bundle: Bundle
     name: str
     scored: Scored
-    verdict: Verdict
+    verdict: Decision | Verdict
     reject_rate: float
 
     @property

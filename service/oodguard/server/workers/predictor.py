@@ -1,0 +1,146 @@
+"""A worker's side of a prediction: decode, have the coordinator score, and write the verdict."""
+
+import asyncio
+import itertools
+import socket
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from oodguard.errors import ImageError, OodguardError
+from oodguard.guard import Decision, Verdict, verdict_of
+from oodguard.images import ImageSource, InputSpec, Pixels, decode, is_thumbnail
+from oodguard.server.monitoring.metrics import Metrics
+from oodguard.server.protocol.access import Access
+from oodguard.server.protocol.middleware import without_frames
+from oodguard.server.protocol.uploads import NamedFile
+from oodguard.server.serving.predictor import ANY_MODEL, Predictor
+from oodguard.server.settings import Settings
+from oodguard.server.workers.link import Frames, Link, frame
+from oodguard.server.workers.memory import PixelWriter
+from oodguard.server.workers.scoring import Answer, Asked
+
+
+class Model(NamedTuple):
+    """All that a worker knows of the model in service."""
+
+    digest: str
+    name: str
+    classes: Sequence[str]
+    input: InputSpec
+    started_name: str
+
+
+class ScoringClient(asyncio.Protocol):
+    """Sends together the requests that come in one turn of the loop."""
+
+    def __init__(self, pixels: PixelWriter) -> None:
+        self._pixels, self._frames, self._tickets = pixels, Frames(), itertools.count()
+        self._unsent: list[Asked] = []
+        self._waiting: dict[int, tuple[asyncio.Future[Answer], list[int], int]] = {}
+
+    async def connect(self, end: socket.socket) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=end)
+
+    def score(self, digest: str, images: list[Pixels], names: list[str]) -> asyncio.Future[Answer]:
+        ticket, offsets = next(self._tickets), list(map(self._pixels.put, images))
+        answer: asyncio.Future[Answer] = self._loop.create_future()
+        self._waiting[ticket] = answer, offsets, images[0].size
+        if not self._unsent:
+            self._loop.call_soon(self._send)
+        self._unsent.append((ticket, digest, time.perf_counter(), offsets, names))
+        return answer
+
+    def data_received(self, data: bytes) -> None:
+        for message in self._frames.feed(data):
+            for ticket, content in message:
+                answer, offsets, size = self._waiting.pop(ticket)
+                self._pixels.release(offsets, size)
+                if not answer.cancelled():
+                    answer.set_result(content)
+
+    def _send(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        self._transport.write(frame(unsent))
+
+
+class WorkerPredictor(Predictor):
+    def __init__(
+        self, settings: Settings, access: Access, link: Link, scoring: ScoringClient, threads: int
+    ) -> None:
+        super().__init__(settings, Metrics(), access)
+        self._link, self._scoring = link, scoring
+        self._decoders = ThreadPoolExecutor(threads, "decoder")
+        self._model: Model | None = None
+
+    async def model_names(self, asked: str) -> set[str]:
+        if self._model and asked in (ANY_MODEL, self._model.started_name):
+            return {asked}
+        model = await self._live_model()
+        return {model.started_name, model.name}
+
+    async def predict(
+        self, files: Sequence[NamedFile], top_k: int
+    ) -> list[Verdict | OodguardError]:
+        model = self._model or await self._live_model()
+        with self.queue.account() as take:
+            take(len(files))
+            while (outcomes := await self._judge(files, model, top_k)) is None:
+                model = await self._live_model()
+        return outcomes
+
+    async def _live_model(self) -> Model:
+        model: Model = await self._link.call("model")
+        self._model = model
+        return model
+
+    async def _judge(
+        self, files: Sequence[NamedFile], model: Model, top_k: int
+    ) -> list[Verdict | OodguardError] | None:
+        """None if `model` is no longer in service."""
+        started = [self._start_decoding(file.content, model.input) for file in files]
+        decoded = [await each if isinstance(each, asyncio.Future) else each for each in started]
+        images, names = [], []
+        for file, pixels in zip(files, decoded, strict=True):
+            if not isinstance(pixels, ImageError):
+                images.append(pixels)
+                names.append(file.name)
+        answer = await self._scoring.score(model.digest, images, names) if images else []
+        if answer is None:
+            return None
+        if isinstance(answer, Exception):
+            raise answer
+        answers, outcomes = iter(answer), list[Verdict | OodguardError]()
+        for pixels in decoded:
+            result = pixels if isinstance(pixels, ImageError) else next(answers)
+            if isinstance(result, OodguardError):
+                outcomes.append(result)
+                continue
+            decision, logits = Decision._make(result[0]), np.frombuffer(result[2], result[1])
+            verdict = verdict_of(decision, logits, model.name, model.classes, top_k)
+            self.metrics.verdict(verdict)
+            outcomes.append(verdict)
+        return outcomes
+
+    def _start_decoding(
+        self, image: ImageSource, spec: InputSpec
+    ) -> Pixels | ImageError | asyncio.Future[Pixels | ImageError]:
+        """Thumbnails are decoded here and now: that is all Python, which threads only slow down."""
+        now = time.perf_counter()
+        if is_thumbnail(image):
+            return self._decode(image, spec, now)
+        loop = asyncio.get_running_loop()
+        return loop.run_in_executor(self._decoders, self._decode, image, spec, now)
+
+    def _decode(self, image: ImageSource, spec: InputSpec, queued_at: float) -> Pixels | ImageError:
+        self.metrics.stage("queue", (started := time.perf_counter()) - queued_at)
+        try:
+            pixels = decode(image, spec)
+        except ImageError as error:
+            return without_frames(error)
+        self.metrics.stage("decode", time.perf_counter() - started)
+        return pixels
