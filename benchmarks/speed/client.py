@@ -5,13 +5,17 @@ that a short run does not lose the batches that a slow server has in hand at its
 """
 
 import json
+import pickle
 import selectors
 import socket
+import subprocess
+import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import cycle
+from pathlib import Path
 from time import perf_counter
 
 from httptools import HttpResponseParser
@@ -57,10 +61,15 @@ def request(
     return f"{route} HTTP/1.1\r\n{lines}\r\n".encode() + body
 
 
-def closed_loop(port: int, requests: Sequence[bytes], connections: int, seconds: float) -> Run:
+def closed_loop(
+    port: int, requests: Sequence[bytes], connections: int, seconds: float, processes: int = 1
+) -> Run:
     """Each connection sends a request, and another on each answer until the time is up."""
+    if (processes := min(processes, connections)) > 1:
+        shares = [len(range(at, connections, processes)) for at in range(processes)]
+        return _in_processes("closed_loop", [(port, requests, each, seconds) for each in shares])
     upcoming = cycle(requests)
-    with closing(_Pool(port)) as pool:
+    with closing(_Pool(port, selectors.DefaultSelector())) as pool:
         started = perf_counter()
         for _ in range(connections):
             pool.send(next(upcoming), perf_counter())
@@ -72,14 +81,25 @@ def closed_loop(port: int, requests: Sequence[bytes], connections: int, seconds:
         return pool.run
 
 
-def open_loop(port: int, requests: Sequence[bytes], arrivals: Sequence[float]) -> Run:
+def open_loop(
+    port: int, requests: Sequence[bytes], arrivals: Sequence[float], processes: int = 1
+) -> Run:
     """Send on schedule whatever the server does, and count latency from the scheduled time."""
+    if processes > 1:
+        most = MOST_CONNECTIONS // processes
+        shares = [(port, requests, arrivals[at::processes], most) for at in range(processes)]
+        return _in_processes("_on_schedule", shares)
+    return _on_schedule(port, requests, arrivals, MOST_CONNECTIONS)
+
+
+def _on_schedule(port: int, requests: Sequence[bytes], arrivals: Sequence[float], most: int) -> Run:
     upcoming = cycle(requests)
-    with closing(_Pool(port)) as pool:
+    # epoll rounds its timeout up to a millisecond, which would make every arrival late.
+    with closing(_Pool(port, selectors.SelectSelector())) as pool:
         started = perf_counter()
         due = deque(started + arrival for arrival in arrivals)
         while due or pool.busy:
-            if not due or pool.busy == MOST_CONNECTIONS:
+            if not due or pool.busy == most:
                 pool.advance()
             elif (wait := due[0] - perf_counter()) > 0:
                 pool.advance(wait)
@@ -87,6 +107,47 @@ def open_loop(port: int, requests: Sequence[bytes], arrivals: Sequence[float]) -
                 pool.send(next(upcoming), due.popleft())
         pool.run.seconds = perf_counter() - started
         return pool.run
+
+
+def _in_processes(function: str, calls: Sequence[tuple[object, ...]]) -> Run:
+    """Start the calls at one moment in fresh interpreters, which are safe beside CUDA."""
+    command, pipe = [sys.executable, "-m", __name__], subprocess.PIPE
+    with ExitStack() as stack:
+        pipes = []
+        for _ in calls:
+            child = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, cwd=Path(__file__).parents[2]
+            )
+            stack.callback(stack.enter_context(child).kill)
+            assert child.stdin
+            assert child.stdout
+            pipes.append((child.stdin, child.stdout))
+        for (to, back), arguments in zip(pipes, calls, strict=True):
+            pickle.dump((function, arguments), to)
+            to.flush()
+            back.read(1)
+        for to, _ in pipes:
+            to.close()
+        results = [pickle.load(back) for _, back in pipes]
+    whole = Run()
+    for result in results:
+        if isinstance(result, str):
+            raise LoadError(result)
+        whole.seconds = max(whole.seconds, result["seconds"])
+        whole.milliseconds += result["milliseconds"]
+        whole.answers += result["answers"]
+    return whole
+
+
+def _run_one_call() -> None:
+    """Say when the call has arrived, and make it when standard input closes."""
+    function, arguments = pickle.load(sys.stdin.buffer)
+    print(end=".", flush=True)
+    sys.stdin.buffer.read()
+    try:
+        pickle.dump(vars(globals()[function](*arguments)), sys.stdout.buffer)
+    except (LoadError, OSError) as error:
+        pickle.dump(str(error), sys.stdout.buffer)
 
 
 class _Connection:
@@ -110,11 +171,9 @@ class _Connection:
 class _Pool:
     """Keep-alive connections, opened as they are needed."""
 
-    def __init__(self, port: int) -> None:
-        self.port, self.run, self.busy = port, Run(), 0
+    def __init__(self, port: int, selector: selectors.BaseSelector) -> None:
+        self.port, self.selector, self.run, self.busy = port, selector, Run(), 0
         self.idle: list[_Connection] = []
-        # epoll rounds its timeout up to a millisecond, which would make every arrival late.
-        self.selector = selectors.SelectSelector()
 
     def send(self, message: bytes, due: float) -> None:
         if self.idle:
@@ -166,3 +225,7 @@ class _Pool:
         self.run.answers.append(connection.answer)
         self.idle.append(connection)
         self.busy -= 1
+
+
+if __name__ == "__main__":
+    _run_one_call()

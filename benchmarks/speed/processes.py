@@ -126,6 +126,10 @@ class Server:
                     own += mapping.pss
         return (own + sum(files.values())) / 1e6
 
+    def cpu_seconds(self) -> list[float]:
+        """Of each process so far, the first one's first."""
+        return [sum(process.cpu_times()[:2]) for process in self._tree()]
+
     def peak_mb(self) -> float:
         """The sum of each process's largest resident size."""
         return sum(_peak_mb(process.pid) for process in self._tree())
@@ -167,11 +171,11 @@ class Server:
 
 
 def serve_oodguard(bundle: Path, first_request: bytes, **variables: str) -> Server:
-    """`oodguard serve` at its defaults, but that it queues a burst as the peers do."""
+    """`oodguard serve` on the CPU at its defaults, but that it queues a burst as the peers do."""
 
     def command(port: int, folder: Path) -> Sequence[object]:
         place = (f"--host={LOOPBACK}", f"--port={port}", f"--state={folder / 'state'}")
-        return (*OODGUARD, "serve", bundle, *place, "--device=cpu")
+        return (*OODGUARD, "serve", bundle, *place)
 
     roomy = {"OODGUARD_MAX_QUEUE": "1024", "OODGUARD_UPLOAD_BUDGET_MB": "4096"}
-    return Server(command, first_request, roomy | variables)
+    return Server(command, first_request, {"OODGUARD_DEVICE": "cpu"} | roomy | variables)

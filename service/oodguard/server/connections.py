@@ -16,6 +16,7 @@ from PIL import Image
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from oodguard.server.protocol.uploads import ARRIVED
 from oodguard.server.serving.predictor import Predictor
 
 DRAIN_SECONDS = 25
@@ -43,6 +44,7 @@ class _Protocol(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         self._unparsed = 0
+        self.scope[ARRIVED] = True  # type: ignore[literal-required]
         super().on_message_complete()
 
 

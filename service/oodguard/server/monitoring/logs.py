@@ -2,22 +2,21 @@
 
 import json
 import logging
-from datetime import UTC, datetime
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
 
 logger = logging.getLogger("oodguard")
 
 
 class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        entry = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "level": record.levelname.lower(),
-            "message": record.getMessage(),
-            **getattr(record, "fields", {}),
-        }
+        fields = getattr(record, "fields", {})
         if record.exc_info:
-            entry["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(entry)
+            fields = {**fields, "traceback": self.formatException(record.exc_info)}
+        return _line(record.created, record.levelno, record.getMessage(), fields)
 
 
 def configure_logs(level: str) -> None:
@@ -25,13 +24,22 @@ def configure_logs(level: str) -> None:
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
-    # No line shows these.
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logger.setLevel(level.upper())
 
 
 def log(message: str, level: int = logging.INFO, **fields: object) -> None:
-    # Not `logger.log`, which spends a third of its time on finding the caller's line.
-    if logger.isEnabledFor(level):
-        extra = {"fields": fields}
-        logger.handle(logger.makeRecord(logger.name, level, "", 0, message, (), None, extra=extra))
+    # Written directly, since a record and its handler cost twice as much as the line.
+    if logger.isEnabledFor(level) and sys.stderr:
+        with suppress(OSError):  # A full disk must not fail the request.
+            sys.stderr.write(f"{_line(time.time(), level, message, fields)}\n")
+
+
+def _line(at: float, level: int, message: str, fields: Mapping[str, object]) -> str:
+    when = f"{_second(int(at))}.{int(at % 1 * 1000):03}+00:00"
+    name = logging.getLevelName(level).lower()
+    return json.dumps({"time": when, "level": name, "message": message, **fields})
+
+
+@lru_cache(1)
+def _second(since_epoch: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(since_epoch))

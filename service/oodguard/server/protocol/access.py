@@ -16,6 +16,7 @@ class Access:
         else:
             self._token = ensure_token(settings.state_folder)
         self._key = settings.api_key.get_secret_value() if settings.api_key else None
+        self.needs_key = self._key is not None
         if self._key == self._token:
             raise UsageError("The API key must differ from the admin token, or clients can set γ.")
 

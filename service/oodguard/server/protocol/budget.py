@@ -33,10 +33,10 @@ class Usage:
         self._terms[self._own] += amount
         if sum(self._terms) <= capacity:
             return True
-        self._give_back(amount)
+        self.give_back(amount)
         return False
 
-    def _give_back(self, amount: int) -> None:
+    def give_back(self, amount: int) -> None:
         self._terms[self._own] -= amount
 
 
@@ -71,7 +71,7 @@ class _Account:
         return self._take
 
     def __exit__(self, *_: object) -> None:
-        self._budget._give_back(self._taken)
+        self._budget.give_back(self._taken)
 
     def _take(self, amount: int) -> None:
         self._budget.take(amount)
@@ -97,4 +97,4 @@ class Gate(Usage):
             yield
         finally:
             with self._lock:
-                self._give_back(amount)
+                self.give_back(amount)

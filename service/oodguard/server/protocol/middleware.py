@@ -1,14 +1,14 @@
 """Around every request: its host, id, log line and metrics, and errors turned into JSON."""
 
 import logging
+import random
 import re
-import secrets
 import time
+from collections.abc import Awaitable
 from http import HTTPStatus
 from typing import TypeVar
 
 from fastapi.exceptions import RequestValidationError
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -27,6 +27,14 @@ HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "
 QUIET_ROUTES = frozenset(
     {"/healthz", "/readyz", "/metrics", "/v2/health/live", "/v2/health/ready", "/traffic"}
 )
+
+
+def header(scope: Scope, name: bytes) -> str | None:
+    """Starlette's `Headers` copies the list, and raises inside for each one that is missing."""
+    for key, value in scope["headers"]:
+        if key == name:
+            return str(value, "latin-1")
+    return None
 
 
 def without_frames(error: Error) -> Error:
@@ -65,12 +73,11 @@ class ObserveRequests:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         started, status = time.perf_counter(), 0
-        headers = Headers(scope=scope)
-        given = headers.get("x-request-id", "")
-        request_id = given if REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
+        given = header(scope, b"x-request-id")
+        request_id = given if given and REQUEST_ID.fullmatch(given) else random.randbytes(8).hex()
         scope.setdefault("state", {})["request_id"] = request_id
 
-        async def send_and_record(message: Message) -> None:
+        def send_and_record(message: Message) -> Awaitable[None]:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
@@ -81,10 +88,10 @@ class ObserveRequests:
                 ]
                 # Before the answer leaves, so that a client's next scrape includes it.
                 self._record(scope, status, time.perf_counter() - started)
-            await send(message)
+            return send(message)
 
         try:
-            self._hosts.check(headers.get("host"))
+            self._hosts.check(header(scope, b"host"))
             await self._app(scope, receive, send_and_record)
         except Exception as error:
             if status:

@@ -4,11 +4,12 @@ import asyncio
 import io
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from starlette.requests import Request
+from starlette.types import Message
 
 from oodguard.errors import SlowUploadError, TooLargeError, UsageError
 from oodguard.formats import format_of
@@ -22,6 +23,9 @@ MAX_REQUEST_BYTES = 256_000_000
 # An upload must average this rate after its first seconds, or it could hold its budget for ever.
 GRACE_SECONDS, SLOWEST_BYTES_PER_SECOND = 30, 50_000
 SMALL_BODY_BYTES = 262_144
+# A key of the ASGI scope, which the connection sets once the whole body is in its buffer.
+ARRIVED = "oodguard.arrived"
+CODING_HEADERS = frozenset({b"content-encoding", b"transfer-encoding"})
 
 Parsed = TypeVar("Parsed")
 
@@ -31,13 +35,13 @@ _parser_thread = ThreadPoolExecutor(1, "parser")
 parsing = Gate(MAX_REQUEST_BYTES)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class NamedFile:
     name: str
     content: bytes | Pixels
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Body:
     """A multipart body has `files` and `fields`; any other has `raw`."""
 
@@ -75,15 +79,43 @@ class Body:
         return NamedFile("", await self.parse(lambda: from_base64(parse_object(raw).get("image"))))
 
 
-@asynccontextmanager
-async def read_body(
+def read_body(
     request: Request, budget: Budget, max_bytes: int, max_files: int, patience: float
-) -> AsyncIterator[Body]:
+) -> AbstractAsyncContextManager[Body]:
     """Read the body, which counts against `budget` until the block ends.
 
     An upload that sends nothing for `patience` seconds is refused.
     """
-    max_bytes = min(max_bytes, budget.capacity)
+    max_bytes, scope = min(max_bytes, budget.capacity), request.scope
+    if ARRIVED in scope and not any(
+        name in CODING_HEADERS or (name == b"content-type" and b"multipart" in value.lower())
+        for name, value in scope["headers"]
+    ):
+        return _Arrived(request, budget, max_bytes)
+    return _streamed(request, budget, max_bytes, max_files, patience)
+
+
+class _Arrived:
+    """A plain body that is all here needs no timer and no generator, which cost more than it."""
+
+    def __init__(self, request: Request, budget: Budget, max_bytes: int) -> None:
+        self._request, self._budget, self._max_bytes = request, budget, max_bytes
+
+    async def __aenter__(self) -> Body:
+        body = _plain(raw := _content(await self._request.receive()), "")
+        _check_length(len(raw), self._max_bytes)
+        self._budget.take(len(raw))
+        self._size = len(raw)
+        return body
+
+    async def __aexit__(self, *_: object) -> None:
+        self._budget.give_back(self._size)
+
+
+@asynccontextmanager
+async def _streamed(
+    request: Request, budget: Budget, max_bytes: int, max_files: int, patience: float
+) -> AsyncIterator[Body]:
     declared = int(request.headers.get("content-length", 0))
     _check_length(declared, max_bytes)
     budget.check(declared)
@@ -106,13 +138,23 @@ async def read_body(
                 await read_parts(chunks, boundary, max_files), max_files, count_inflated
             )
             return
-        raw = await _joined(chunks)
-        if raw.startswith(b"--") or ("multipart/" in content_type.lower() and not format_of(raw)):
-            raise UsageError(
-                "The multipart form cannot be read: Content-Type names no boundary. Let the HTTP "
-                "client set that header."
-            )
-        yield Body(raw=raw)
+        yield _plain(await _joined(chunks), content_type)
+
+
+def _plain(raw: bytes, content_type: str) -> Body:
+    if raw.startswith(b"--") or ("multipart/" in content_type.lower() and not format_of(raw)):
+        raise UsageError(
+            "The multipart form cannot be read: Content-Type names no boundary. Let the HTTP "
+            "client set that header."
+        )
+    return Body(raw)
+
+
+def _content(message: Message) -> bytes:
+    if message["type"] == "http.disconnect":
+        raise UsageError("The client left before the upload ended.")
+    content: bytes = message.get("body", b"")
+    return content
 
 
 async def _chunks(
@@ -128,9 +170,7 @@ async def _chunks(
                 message = await request.receive()
         except TimeoutError as error:
             raise SlowUploadError("The upload stalled or is too slow.") from error
-        if message["type"] == "http.disconnect":
-            raise UsageError("The client left before the upload ended.")
-        chunk, more = message.get("body", b""), message.get("more_body", False)
+        chunk, more = _content(message), message.get("more_body", False)
         received += len(chunk)
         _check_length(received, max_bytes)
         take(len(chunk))

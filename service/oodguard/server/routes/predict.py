@@ -3,7 +3,7 @@
 from contextlib import AbstractAsyncContextManager
 from typing import Annotated
 
-from fastapi import APIRouter, FastAPI, Query, Request, Response
+from fastapi import APIRouter, FastAPI, Query, Request
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
@@ -13,7 +13,7 @@ from oodguard.images import MAX_IMAGE_BYTES
 from oodguard.options import DEFAULT_TOP_K
 from oodguard.server.monitoring.metrics import Metrics
 from oodguard.server.protocol.hosts import AllowedHosts
-from oodguard.server.protocol.middleware import ObserveRequests
+from oodguard.server.protocol.middleware import ObserveRequests, header
 from oodguard.server.protocol.schemas import (
     FILE,
     FILES,
@@ -44,7 +44,7 @@ router = APIRouter(tags=["predictions"], responses=problems(400, 401, 408, 413, 
 
 
 def one_image_body(request: Request) -> AbstractAsyncContextManager[Body]:
-    growth = BASE64_GROWTH if "json" in request.headers.get("content-type", "") else 1
+    growth = BASE64_GROWTH if "json" in (header(request.scope, b"content-type") or "") else 1
     max_bytes = int(MAX_IMAGE_BYTES * growth) + ENVELOPE_BYTES
     return predictor_of(request).body(request, max_bytes=max_bytes, max_files=1)
 
@@ -58,7 +58,7 @@ async def predict(request: Request, top_k: TopK = DEFAULT_TOP_K) -> Verdict:
         [outcome] = await service.predict([await body.single_image()], top_k)
     if isinstance(outcome, OodguardError):
         raise outcome
-    request.state.rejected = outcome.rejected
+    request.scope["state"]["rejected"] = outcome.rejected
     return outcome
 
 
@@ -77,8 +77,10 @@ class Shortcut:
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"], scope["route"] = self._app, self._route
         verdict = await predict(Request(scope, receive))
-        response = Response(verdict.model_dump_json(), media_type="application/json")
-        await response(scope, receive, send)
+        body = verdict.__pydantic_serializer__.to_json(verdict)
+        headers = [(b"content-length", b"%d" % len(body)), (b"content-type", b"application/json")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
 
 
 @router.post(

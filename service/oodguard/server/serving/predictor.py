@@ -29,7 +29,8 @@ class Predictor(ABC):
 
     def admit(self, request: Request) -> None:
         """Refuse a request for predictions before paying for its upload."""
-        self.access.check_key(request.headers)
+        if self.access.needs_key:
+            self.access.check_key(request.headers)
         self.queue.check(1)
 
     def body(

@@ -5,20 +5,19 @@ import itertools
 import socket
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
 from oodguard.errors import ImageError, OodguardError
 from oodguard.guard import Decision, Verdict, verdict_of
-from oodguard.images import ImageSource, InputSpec, Pixels, decode, is_thumbnail
+from oodguard.images import InputSpec, Pixels
 from oodguard.server.monitoring.metrics import Metrics
 from oodguard.server.protocol.access import Access
-from oodguard.server.protocol.middleware import without_frames
 from oodguard.server.protocol.uploads import NamedFile
 from oodguard.server.serving.predictor import ANY_MODEL, Predictor
 from oodguard.server.settings import Settings
+from oodguard.server.workers.decoder import Decoder
 from oodguard.server.workers.link import Frames, Link, frame
 from oodguard.server.workers.memory import PixelWriter
 from oodguard.server.workers.scoring import Answer, Asked
@@ -73,8 +72,7 @@ class WorkerPredictor(Predictor):
         self, settings: Settings, access: Access, link: Link, scoring: ScoringClient, threads: int
     ) -> None:
         super().__init__(settings, Metrics(), access)
-        self._link, self._scoring = link, scoring
-        self._decoders = ThreadPoolExecutor(threads, "decoder")
+        self._link, self._scoring, self._decoder = link, scoring, Decoder(threads, self.metrics)
         self._model: Model | None = None
 
     async def model_names(self, asked: str) -> set[str]:
@@ -102,8 +100,7 @@ class WorkerPredictor(Predictor):
         self, files: Sequence[NamedFile], model: Model, top_k: int
     ) -> list[Verdict | OodguardError] | None:
         """None if `model` is no longer in service."""
-        started = [self._start_decoding(file.content, model.input) for file in files]
-        decoded = [await each if isinstance(each, asyncio.Future) else each for each in started]
+        decoded = await self._decoder.decode([file.content for file in files], model.input)
         images, names = [], []
         for file, pixels in zip(files, decoded, strict=True):
             if not isinstance(pixels, ImageError):
@@ -125,22 +122,3 @@ class WorkerPredictor(Predictor):
             self.metrics.verdict(verdict)
             outcomes.append(verdict)
         return outcomes
-
-    def _start_decoding(
-        self, image: ImageSource, spec: InputSpec
-    ) -> Pixels | ImageError | asyncio.Future[Pixels | ImageError]:
-        """Thumbnails are decoded here and now: that is all Python, which threads only slow down."""
-        now = time.perf_counter()
-        if is_thumbnail(image):
-            return self._decode(image, spec, now)
-        loop = asyncio.get_running_loop()
-        return loop.run_in_executor(self._decoders, self._decode, image, spec, now)
-
-    def _decode(self, image: ImageSource, spec: InputSpec, queued_at: float) -> Pixels | ImageError:
-        self.metrics.stage("queue", (started := time.perf_counter()) - queued_at)
-        try:
-            pixels = decode(image, spec)
-        except ImageError as error:
-            return without_frames(error)
-        self.metrics.stage("decode", time.perf_counter() - started)
-        return pixels
