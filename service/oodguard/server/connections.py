@@ -27,7 +27,7 @@ MAX_HEAD_BYTES = 65_536
 PILLOW_BLOCK_BYTES = 64 << 20
 
 
-class _Protocol(HttpToolsProtocol):
+class Connection(HttpToolsProtocol):
     """uvicorn sets no limit on a request's URL, headers or trailers, and holds them in memory."""
 
     _unparsed = 0
@@ -49,10 +49,12 @@ class _Protocol(HttpToolsProtocol):
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, service: Predictor) -> None:
+    def __init__(
+        self, app: ASGIApp, service: Predictor, connection: type[Connection] = Connection
+    ) -> None:
         config = uvicorn.Config(
             app,
-            http=_Protocol,
+            http=connection,
             log_config=None,
             access_log=False,
             server_header=False,
@@ -63,7 +65,7 @@ class HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=DRAIN_SECONDS,
         )
         super().__init__(config)
-        self._service = service
+        self._service, self._connection = service, connection
         self._waiting_since: dict[tuple[Any, Any, int], float] = {}
 
     def prepare_process(self) -> None:
@@ -76,7 +78,7 @@ class HttpServer(uvicorn.Server):
 
     def adopt(self, connection: socket.socket) -> None:
         """Serve a connection that was accepted elsewhere."""
-        protocol = partial(_Protocol, self.config, self.server_state, self.lifespan.state)
+        protocol = partial(self._connection, self.config, self.server_state, self.lifespan.state)
 
         async def connect() -> None:
             with suppress(OSError):  # The client has left already.

@@ -73,21 +73,16 @@ class ObserveRequests:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         started, status = time.perf_counter(), 0
-        given = header(scope, b"x-request-id")
-        request_id = given if given and REQUEST_ID.fullmatch(given) else random.randbytes(8).hex()
-        scope.setdefault("state", {})["request_id"] = request_id
+        own_headers = identify(scope)
 
         def send_and_record(message: Message) -> Awaitable[None]:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [
-                    *message["headers"],
-                    (b"x-request-id", request_id.encode()),
-                    (b"x-content-type-options", b"nosniff"),
-                ]
+                message["headers"] = [*message["headers"], *own_headers]
                 # Before the answer leaves, so that a client's next scrape includes it.
-                self._record(scope, status, time.perf_counter() - started)
+                route = getattr(scope.get("route"), "path", "other")
+                record(self._metrics, scope, route, status, time.perf_counter() - started)
             return send(message)
 
         try:
@@ -99,18 +94,27 @@ class ObserveRequests:
             response = await error_response(Request(scope), error)
             await response(scope, receive, send_and_record)
 
-    def _record(self, scope: Scope, status: int, seconds: float) -> None:
-        route, state = getattr(scope.get("route"), "path", "other"), scope["state"]
-        self._metrics.request(route, status, seconds)
-        if "error_code" in state:
-            self._metrics.error(state["error_code"])
-        level = logging.DEBUG if route in QUIET_ROUTES else logging.INFO
-        log(
-            "request",
-            logging.WARNING if status >= 500 else level,
-            method=scope["method"],
-            path=scope["path"][:200],
-            status=status,
-            milliseconds=round(seconds * 1000, 2),
-            **state,
-        )
+
+def identify(scope: Scope) -> list[tuple[bytes, bytes]]:
+    """Give the request its id, and return the headers that every answer has."""
+    given = header(scope, b"x-request-id")
+    request_id = given if given and REQUEST_ID.fullmatch(given) else random.randbytes(8).hex()
+    scope.setdefault("state", {})["request_id"] = request_id
+    return [(b"x-request-id", request_id.encode()), (b"x-content-type-options", b"nosniff")]
+
+
+def record(metrics: Metrics, scope: Scope, route: str, status: int, seconds: float) -> None:
+    state = scope["state"]
+    metrics.request(route, status, seconds)
+    if "error_code" in state:
+        metrics.error(state["error_code"])
+    level = logging.DEBUG if route in QUIET_ROUTES else logging.INFO
+    log(
+        "request",
+        logging.WARNING if status >= 500 else level,
+        method=scope["method"],
+        path=scope["path"][:200],
+        status=status,
+        milliseconds=round(seconds * 1000, 2),
+        **state,
+    )

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from starlette.requests import Request
-from starlette.types import Message
+from starlette.types import Message, Scope
 
 from oodguard.errors import SlowUploadError, TooLargeError, UsageError
 from oodguard.formats import format_of
@@ -87,12 +87,19 @@ def read_body(
     An upload that sends nothing for `patience` seconds is refused.
     """
     max_bytes, scope = min(max_bytes, budget.capacity), request.scope
-    if ARRIVED in scope and not any(
-        name in CODING_HEADERS or (name == b"content-type" and b"multipart" in value.lower())
-        for name, value in scope["headers"]
-    ):
+    if is_plain_and_whole(scope):
         return _Arrived(request, budget, max_bytes)
     return _streamed(request, budget, max_bytes, max_files, patience)
+
+
+def is_plain_and_whole(scope: Scope) -> bool:
+    """Whether the body has all arrived, and is neither a form nor encoded."""
+    if ARRIVED not in scope:
+        return False
+    for name, value in scope["headers"]:
+        if name in CODING_HEADERS or (name == b"content-type" and b"multipart" in value.lower()):
+            return False
+    return True
 
 
 class _Arrived:

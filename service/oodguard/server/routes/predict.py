@@ -1,11 +1,12 @@
 """Routes that judge images."""
 
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Annotated
 
 from fastapi import APIRouter, FastAPI, Query, Request
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from oodguard.errors import OodguardError, UsageError
 from oodguard.guard import Verdict
@@ -77,10 +78,17 @@ class Shortcut:
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"], scope["route"] = self._app, self._route
         verdict = await predict(Request(scope, receive))
-        body = verdict.__pydantic_serializer__.to_json(verdict)
-        headers = [(b"content-length", b"%d" % len(body)), (b"content-type", b"application/json")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
+        for message in messages_of(verdict):
+            await send(message)
+
+
+def messages_of(verdict: Verdict, headers: Sequence[tuple[bytes, bytes]] = ()) -> list[Message]:
+    body = verdict.__pydantic_serializer__.to_json(verdict)
+    own = [(b"content-length", b"%d" % len(body)), (b"content-type", b"application/json"), *headers]
+    return [
+        {"type": "http.response.start", "status": 200, "headers": own},
+        {"type": "http.response.body", "body": body},
+    ]
 
 
 @router.post(

@@ -13,20 +13,21 @@ from oodguard.server.protocol.middleware import without_frames
 Decoded = Pixels | ImageError
 
 
+class Thumbnail(bytes):
+    """Bytes that have passed `is_thumbnail`."""
+
+
 class Decoder:
     def __init__(self, threads: int, metrics: Metrics) -> None:
         self._pool, self._metrics = ThreadPoolExecutor(threads, "decoder"), metrics
 
     async def decode(self, images: Sequence[ImageSource], spec: InputSpec) -> list[Decoded]:
         arrived_at = time.perf_counter()
-        # This lets the turn's other requests get here too. Decoding them one after the other
-        # keeps the decoder's code in the processor's caches.
-        await asyncio.sleep(0)
         run = asyncio.get_running_loop().run_in_executor
         # A thumbnail is all Python, which threads only slow down.
         started = [
             self._decode(image, spec, arrived_at)
-            if is_thumbnail(image)
+            if isinstance(image, Thumbnail) or is_thumbnail(image)
             else run(self._pool, self._decode, image, spec, arrived_at)
             for image in images
         ]

@@ -34,11 +34,8 @@ class Model(NamedTuple):
 
 
 class ScoringClient(asyncio.Protocol):
-    """Sends together the requests that come in one turn of the loop."""
-
     def __init__(self, pixels: PixelWriter) -> None:
         self._pixels, self._frames, self._tickets = pixels, Frames(), itertools.count()
-        self._unsent: list[Asked] = []
         self._waiting: dict[int, tuple[asyncio.Future[Answer], list[int], int]] = {}
 
     async def connect(self, end: socket.socket) -> None:
@@ -49,9 +46,8 @@ class ScoringClient(asyncio.Protocol):
         ticket, offsets = next(self._tickets), list(map(self._pixels.put, images))
         answer: asyncio.Future[Answer] = self._loop.create_future()
         self._waiting[ticket] = answer, offsets, images[0].size
-        if not self._unsent:
-            self._loop.call_soon(self._send)
-        self._unsent.append((ticket, digest, time.perf_counter(), offsets, names))
+        asked: Asked = ticket, digest, time.perf_counter(), offsets, names
+        self._transport.write(frame(asked))  # uvloop sends a turn's writes together.
         return answer
 
     def data_received(self, data: bytes) -> None:
@@ -61,10 +57,6 @@ class ScoringClient(asyncio.Protocol):
                 self._pixels.release(offsets, size)
                 if not answer.cancelled():
                     answer.set_result(content)
-
-    def _send(self) -> None:
-        unsent, self._unsent = self._unsent, []
-        self._transport.write(frame(unsent))
 
 
 class WorkerPredictor(Predictor):

@@ -1,6 +1,6 @@
 """The coordinator's side of a prediction: all workers' images in common batches, at the one γ.
 
-A worker sends a list of `Asked`, and gets lists of (ticket, answer). An answer is an exception,
+A worker sends `Asked`, and gets lists of (ticket, answer). An answer is an exception,
 None if the model has been swapped, or for each image a ScoreError or an `Answered`.
 """
 
@@ -125,12 +125,11 @@ class Scoring:
             if not data:
                 self._selector.unregister(worker.channel)
                 worker.close()
-            for message in worker.frames.feed(data):
-                for asked in message:
-                    try:
-                        self._queue(worker, asked)
-                    except Exception as error:
-                        worker.send([(asked[0], portable(error))])
+            for asked in worker.frames.feed(data):
+                try:
+                    self._queue(worker, asked)
+                except Exception as error:
+                    worker.send([(asked[0], portable(error))])
 
     def _queue(self, worker: _Worker, asked: Asked) -> None:
         ticket, digest, sent_at, offsets, names = asked

@@ -19,6 +19,7 @@ from oodguard.server.monitoring.logs import configure_logs
 from oodguard.server.protocol.access import Access
 from oodguard.server.protocol.hosts import AllowedHosts
 from oodguard.server.settings import Settings
+from oodguard.server.workers.groups import Groups
 from oodguard.server.workers.link import Link
 from oodguard.server.workers.memory import Ledger, PixelWriter
 from oodguard.server.workers.predictor import ScoringClient, WorkerPredictor
@@ -104,8 +105,9 @@ async def _work(calls: int, channel: int, inbox: int, pixels: int, ledger: int) 
 
     tunnel = Tunnel(link)
     link.handlers = {"receive": tunnel.receive, "send": tunnel.send, "metrics": metrics}
-    app = create_app(predictor, AllowedHosts(settings, briefing.bound_address))
-    server = _Server(_Predictions(app, tunnel, settings.root_path), predictor)
+    hosts = AllowedHosts(settings, briefing.bound_address)
+    app = _Predictions(create_app(predictor, hosts), tunnel, settings.root_path)
+    server = _Server(app, predictor, Groups(predictor, hosts).connection_class())
     server.link, server.inbox = link, socket.socket(fileno=inbox)
     server.prepare_process()
     await server.serve()
