@@ -112,6 +112,7 @@ def _on_schedule(port: int, requests: Sequence[bytes], arrivals: Sequence[float]
 def _in_processes(function: str, calls: Sequence[tuple[object, ...]]) -> Run:
     """Start the calls at one moment in fresh interpreters, which are safe beside CUDA."""
     command, pipe = [sys.executable, "-m", __name__], subprocess.PIPE
+    root = Path(__file__).parents[2]
     with ExitStack() as stack:
         pipes = []
         for _ in calls:
