@@ -1,14 +1,14 @@
 """Around every request: its host, id, log line and metrics, and errors turned into JSON."""
 
 import logging
+import random
 import re
-import secrets
 import time
+from collections.abc import Awaitable
 from http import HTTPStatus
 from typing import TypeVar
 
 from fastapi.exceptions import RequestValidationError
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -27,6 +27,14 @@ HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "
 QUIET_ROUTES = frozenset(
     {"/healthz", "/readyz", "/metrics", "/v2/health/live", "/v2/health/ready", "/traffic"}
 )
+
+
+def header(scope: Scope, name: bytes) -> str | None:
+    """Starlette's `Headers` copies the list, and raises inside for each one that is missing."""
+    for key, value in scope["headers"]:
+        if key == name:
+            return str(value, "latin-1")
+    return None
 
 
 def without_frames(error: Error) -> Error:
@@ -65,26 +73,20 @@ class ObserveRequests:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         started, status = time.perf_counter(), 0
-        headers = Headers(scope=scope)
-        given = headers.get("x-request-id", "")
-        request_id = given if REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
-        scope.setdefault("state", {})["request_id"] = request_id
+        own_headers = identify(scope)
 
-        async def send_and_record(message: Message) -> None:
+        def send_and_record(message: Message) -> Awaitable[None]:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [
-                    *message["headers"],
-                    (b"x-request-id", request_id.encode()),
-                    (b"x-content-type-options", b"nosniff"),
-                ]
+                message["headers"] = [*message["headers"], *own_headers]
                 # Before the answer leaves, so that a client's next scrape includes it.
-                self._record(scope, status, time.perf_counter() - started)
-            await send(message)
+                route = getattr(scope.get("route"), "path", "other")
+                record(self._metrics, scope, route, status, time.perf_counter() - started)
+            return send(message)
 
         try:
-            self._hosts.check(headers.get("host"))
+            self._hosts.check(header(scope, b"host"))
             await self._app(scope, receive, send_and_record)
         except Exception as error:
             if status:
@@ -92,18 +94,27 @@ class ObserveRequests:
             response = await error_response(Request(scope), error)
             await response(scope, receive, send_and_record)
 
-    def _record(self, scope: Scope, status: int, seconds: float) -> None:
-        route, state = getattr(scope.get("route"), "path", "other"), scope["state"]
-        self._metrics.request(route, status, seconds)
-        if "error_code" in state:
-            self._metrics.error(state["error_code"])
-        level = logging.DEBUG if route in QUIET_ROUTES else logging.INFO
-        log(
-            "request",
-            logging.WARNING if status >= 500 else level,
-            method=scope["method"],
-            path=scope["path"][:200],
-            status=status,
-            milliseconds=round(seconds * 1000, 2),
-            **state,
-        )
+
+def identify(scope: Scope) -> list[tuple[bytes, bytes]]:
+    """Give the request its id, and return the headers that every answer has."""
+    given = header(scope, b"x-request-id")
+    request_id = given if given and REQUEST_ID.fullmatch(given) else random.randbytes(8).hex()
+    scope.setdefault("state", {})["request_id"] = request_id
+    return [(b"x-request-id", request_id.encode()), (b"x-content-type-options", b"nosniff")]
+
+
+def record(metrics: Metrics, scope: Scope, route: str, status: int, seconds: float) -> None:
+    state = scope["state"]
+    metrics.request(route, status, seconds)
+    if "error_code" in state:
+        metrics.error(state["error_code"])
+    level = logging.DEBUG if route in QUIET_ROUTES else logging.INFO
+    log(
+        "request",
+        logging.WARNING if status >= 500 else level,
+        method=scope["method"],
+        path=scope["path"][:200],
+        status=status,
+        milliseconds=round(seconds * 1000, 2),
+        **state,
+    )
