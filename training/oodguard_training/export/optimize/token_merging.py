@@ -16,6 +16,8 @@ from torch.nn import functional
 # How far into the network, and which share of the patches goes there. The boldest plan is first.
 PLANS = ({1 / 2: 3 / 16, 2 / 3: 3 / 16}, {2 / 3: 1 / 4})
 FEWEST_PATCHES = 64
+# CUDA's fused attention takes the merged tokens' bias only for a multiple of this many tokens.
+TOKEN_MULTIPLE = 8
 
 
 def networks_in(model: Any) -> list[Any]:
@@ -66,11 +68,17 @@ def merge_plans(model: Any) -> list[list[int]]:
 
 def _plan(network: Any, shares: dict[float, float]) -> list[int]:
     blocks, patches = len(network.blocks), network.patch_embed.num_patches
-    counts = {int(depth * blocks): int(share * patches) for depth, share in shares.items()}
+    plan = [0] * blocks
     if patches < FEWEST_PATCHES:
-        return [0] * blocks
-    # The last block may compute the class token alone.
-    return [*(counts.get(block, 0) for block in range(blocks - 1)), 0]
+        return plan
+    left = wanted = patches + network.num_prefix_tokens
+    for depth, share in shares.items():
+        # The last block may compute the class token alone.
+        if (block := int(depth * blocks)) < blocks - 1 and not plan[block]:
+            wanted -= share * patches
+            plan[block] = left - TOKEN_MULTIPLE * round(wanted / TOKEN_MULTIPLE)
+            left -= plan[block]
+    return plan
 
 
 class Merging:
