@@ -73,6 +73,9 @@ class Manifest(_Section):
     score_tolerance: float = Field(description="How far batch or device may move a score.")
     probes: list[Probe] = []
     cuda_variants: list[FileName] = Field([], description="Graphs for CUDA, the fastest first.")
+    cpu_variants: dict[str, list[Probe]] = Field(
+        {}, description="Lossy runtimes that kept the verdicts, each with its own probes."
+    )
     checksums: dict[FileName, str] = Field(description="SHA-256 of each file.")
     architecture: Architecture | None = None
     provenance: dict[str, JsonValue] = Field(description="How the bundle was made.")

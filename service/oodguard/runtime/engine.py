@@ -11,7 +11,7 @@ from oodguard.options import Device
 from oodguard.runtime import cuda_driver, sessions
 from oodguard.runtime.sessions import Floats
 
-__all__ = ["Engine", "Floats", "open_engine"]
+__all__ = ["Engine", "Floats", "is_int8", "open_engine"]
 
 # CUDA leaves most of a graph with these to the CPU, with a copy each way at every layer.
 INT8_OPERATORS = (b"QuantizeLinear", b"MatMulInteger")
@@ -21,16 +21,29 @@ class Engine:
     """Runs any graph that takes `pixels`, from any number of threads.
 
     `device_note` says why `auto` did not get CUDA. `streams` is the number of concurrent runs that
-    keeps the device busy.
+    keeps the device busy. `bf16` runs a CPU's graph in OpenVINO. Without `spread`, a lone run
+    keeps to one core, which saves loading the graph twice.
     """
 
     device_note: str | None = None
 
-    def __init__(self, model: bytes, spec: InputSpec, device: Literal["cpu", "cuda"]) -> None:
+    def __init__(
+        self,
+        model: bytes,
+        spec: InputSpec,
+        device: Literal["cpu", "cuda"],
+        *,
+        bf16: bool = False,
+        spread: bool = True,
+    ) -> None:
         blank = np.zeros((1, spec.height, spec.width, 3), np.uint8)
-        kind = sessions.CudaSession if device == "cuda" else sessions.CpuSession
+        self._session: sessions.CpuSession | sessions.CudaSession
         try:
-            self._session: sessions.CpuSession | sessions.CudaSession = kind(model, blank)
+            if device == "cuda":
+                self._session = sessions.CudaSession(model, blank)
+            else:
+                kind = sessions.Bf16Session if bf16 else sessions.CpuSession
+                self._session = kind(model, blank, spread=spread)
         except Exception as error:  # onnxruntime's errors share no base class
             if device == "cuda":
                 raise DeviceError(f"CUDA is not usable: {error}.") from error
@@ -53,15 +66,21 @@ class Engine:
         return outputs["logits"], outputs["score"]
 
 
+def is_int8(model: bytes) -> bool:
+    return any(operator in model for operator in INT8_OPERATORS)
+
+
 def open_engine(
     graphs: Mapping[str, Callable[[], bytes]],
     spec: InputSpec,
     device: Device,
     cuda_fault: Callable[[Engine], str | None] = lambda _: None,
+    on_cpu: Callable[[], tuple[Engine, str]] | None = None,
 ) -> tuple[Engine, str]:
     """Run the first of `graphs` that works on CUDA, else the last on the CPU; also give its name.
 
-    Only `auto` falls back to the CPU. For `cuda`, that is an error.
+    Only `auto` falls back to the CPU. For `cuda`, that is an error. `on_cpu` makes another
+    choice for the CPU.
     """
     if device not in get_args(Device):
         raise UsageError(f"The device must be auto, cpu or cuda, not {device!r}.")
@@ -74,7 +93,7 @@ def open_engine(
         else:
             for name, read in graphs.items():
                 model = read()
-                if device == "auto" and any(operator in model for operator in INT8_OPERATORS):
+                if device == "auto" and is_int8(model):
                     faults.append(f"{name} is an int8 graph, which suits the CPU better than CUDA.")
                     continue
                 try:
@@ -88,6 +107,6 @@ def open_engine(
     if device == "cuda":
         raise DeviceError(" ".join(faults))
     *_, name = graphs
-    engine = Engine(graphs[name](), spec, "cpu")
+    engine, name = on_cpu() if on_cpu else (Engine(graphs[name](), spec, "cpu"), name)
     engine.device_note = " ".join(faults) or None
     return engine, name

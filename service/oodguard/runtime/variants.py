@@ -1,36 +1,52 @@
 """Choosing the fastest of a bundle's graphs that gives, on this machine, the scores it should."""
 
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
 from oodguard.bundle import Bundle
 from oodguard.bundle.files import MODEL, PROBES
+from oodguard.bundle.manifest import Probe
 from oodguard.errors import BundleError
 from oodguard.options import Device
+from oodguard.runtime import bf16
 from oodguard.runtime.engine import Engine, open_engine
 
 
 def start_engine(bundle: Bundle, device: Device) -> tuple[Engine, str]:
-    """Return the engine, and the name of the file that it runs."""
+    """Return the engine, and the name of the file or the CPU variant that it runs."""
     manifest = bundle.manifest
     names = [*filter(bundle.has, manifest.cuda_variants), MODEL]
     graphs = {name: partial(bundle.read, name) for name in names}
-    engine, name = open_engine(graphs, manifest.input, device, partial(probe_fault, bundle=bundle))
-    if engine.device == "cpu" and (fault := probe_fault(engine, bundle)):
+    fault = partial(probe_fault, bundle=bundle)
+    return open_engine(graphs, manifest.input, device, fault, partial(_on_cpu, bundle))
+
+
+def _on_cpu(bundle: Bundle) -> tuple[Engine, str]:
+    """No clock takes part in the choice, so every process on a machine gives the same scores."""
+    model, spec = bundle.read(MODEL), bundle.manifest.input
+    if (probes := bundle.manifest.cpu_variants.get(bf16.NAME)) and not bf16.unavailable():
+        with suppress(BundleError):
+            engine = Engine(model, spec, "cpu", bf16=True)
+            if not probe_fault(engine, bundle, probes):
+                return engine, bf16.NAME
+    engine = Engine(model, spec, "cpu")
+    if fault := probe_fault(engine, bundle):
         raise BundleError(
             f"On this machine, {bundle.path / MODEL} {fault}, so its threshold would not hold. "
             "Serve it with the ONNX Runtime that it was made with, or fit it again here."
         )
-    return engine, name
+    return engine, MODEL
 
 
-def probe_fault(engine: Engine, bundle: Bundle) -> str | None:
-    """Say how the engine's scores of the probes stray from the bundle's, if they do."""
+def probe_fault(engine: Engine, bundle: Bundle, probes: Sequence[Probe] = ()) -> str | None:
+    """Say how the engine strays from `probes`, or else from the main graph's, if it does."""
     if not {"logits", "score"} <= set(engine.output_names):
         return "does not have the outputs `logits` and `score`"
-    probes = bundle.manifest.probes
+    probes = probes or bundle.manifest.probes
     if not probes:
         return None
     logits, scores = engine.run(bundle.array(PROBES))

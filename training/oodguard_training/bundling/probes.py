@@ -35,30 +35,43 @@ def measure_consistency(
     a few pixels by one level sets off the same flips, so it shows how large they become.
     """
     photos, pixels = photos[:JITTERED_PHOTOS], synthetic_probes(spec)
-
-    def run(images: Pixels) -> tuple[Floats, Floats]:
-        outputs = run_spread(engine, images)
-        return outputs["logits"][:, :PROBED_CLASSES], outputs["score"]
-
-    photo_logits, photo_scores = run(photos)
-    photo_noise = _root_mean_square(run(jittered(photos, 0))[1] - photo_scores)
+    photo_logits, photo_scores = _run(engine, photos)
+    photo_noise = root_mean_square(_run(engine, jittered(photos, 0))[1] - photo_scores)
     tolerance = float(max(_harmless(scores), NOISE_MULTIPLE * photo_noise))
+    return Consistency(
+        tolerance, pixels, probes_of(engine, pixels, scores, tolerance, photo_logits)
+    )
 
-    logits, expected = run(pixels)
-    moved_logits, moved = zip(*(run(jittered(pixels, n)) for n in range(JITTERS)), strict=True)
+
+def probes_of(
+    engine: Engine,
+    pixels: Pixels,
+    scores: NDArray[np.floating],
+    tolerance: float,
+    photo_logits: Floats,
+) -> list[Probe]:
+    """What the engine makes of the probes, given the `tolerance` on a photo's score."""
+    logits, expected = _run(engine, pixels)
+    runs = (_run(engine, jittered(pixels, seed)) for seed in range(JITTERS))
+    moved_logits, moved = zip(*runs, strict=True)
     # A probe scores far above the photos, and errors grow with the score.
     distance = np.abs(expected - np.median(scores)) / (3 * scores.std() + tolerance)
-    probe_noise = _root_mean_square(np.array(moved) - expected)
+    probe_noise = root_mean_square(np.array(moved) - expected)
     allowed = np.maximum(tolerance * distance.clip(1), NOISE_MULTIPLE * probe_noise)
-    logit_noise = _root_mean_square(np.array(moved_logits) - logits)
-    for_logits = max(_harmless(np.concatenate([photo_logits, logits])), LOGIT_NOISE * logit_noise)
-    probes = [
+    logit_noise = root_mean_square(np.array(moved_logits) - logits)
+    all_logits = np.concatenate([photo_logits[:, :PROBED_CLASSES], logits])
+    for_logits = max(_harmless(all_logits), LOGIT_NOISE * logit_noise)
+    return [
         Probe(score=score, tolerance=limit, logits=row, logit_tolerance=for_logits)
         for score, limit, row in zip(
             expected.tolist(), allowed.tolist(), logits.tolist(), strict=True
         )
     ]
-    return Consistency(tolerance, pixels, probes)
+
+
+def _run(engine: Engine, pixels: Pixels) -> tuple[Floats, Floats]:
+    outputs = run_spread(engine, pixels)
+    return outputs["logits"][:, :PROBED_CLASSES], outputs["score"]
 
 
 def rounding_error(scores: NDArray[np.floating]) -> float:
@@ -87,5 +100,5 @@ def jittered(pixels: Pixels, seed: int) -> Pixels:
     return moved
 
 
-def _root_mean_square(values: Floats) -> float:
+def root_mean_square(values: Floats) -> float:
     return float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))

@@ -22,6 +22,7 @@ from oodguard_training.bundling.draft import Draft, Outputs, Scorer
 from oodguard_training.bundling.probes import measure_consistency
 from oodguard_training.bundling.report import write_reports
 from oodguard_training.bundling.summary import Summary
+from oodguard_training.bundling.variants import nearest_threshold, offer_variants
 from oodguard_training.data.audit.junk import BLANK_CONTRAST
 from oodguard_training.data.dataset import Dataset
 from oodguard_training.data.loading import run_spread
@@ -64,7 +65,8 @@ def finish(
             check_first(accepted, cause, held.least_typical())
 
     draft = replace(draft, provenance={**draft.provenance, "seed": config.seed})
-    bundle, accepted = write_checked(draft, calibration, counts, check, output, config)
+    at_risk = nearest_threshold(dataset.calibration, held.scores, calibration)
+    bundle, accepted = write_checked(draft, calibration, counts, check, output, config, at_risk)
     tested = held_out(dataset.test, score(dataset.test, "Testing")) if dataset.test else None
     held, tested = held.under(bundle.calibration), tested and tested.under(bundle.calibration)
     summary = Summary(bundle, dataset, held, tested, accepted, selection)
@@ -79,8 +81,12 @@ def write_checked(
     check: Check,
     output: Path,
     config: JobConfig,
+    at_risk: Sequence[Photo] = (),
 ) -> tuple[Bundle, dict[str, float]]:
-    """Also return the share of each kind of reference outlier that γ lets in."""
+    """Also return the share of each kind of reference outlier that γ lets in.
+
+    Lossy variants of the graph are measured on the photos `at_risk`.
+    """
     engine = Engine(draft.files[files.MODEL], draft.spec, "cpu")
     outliers = ReferenceOutliers.of_frames(
         lambda pixels: run_spread(engine, pixels)["score"], draft.spec, **draft.outlier_scores
@@ -94,8 +100,10 @@ def write_checked(
     consistency = measure_consistency(
         engine, draft.spec, calibration.untaught_scores, draft.samples
     )
+    offer = offer_variants(draft, engine, calibration, at_risk, config)
+    left_out = {*draft.left_out, *offer.refused}
     contents = {
-        **{name: content for name, content in draft.files.items() if name not in draft.left_out},
+        **{name: content for name, content in draft.files.items() if name not in left_out},
         **calibration_files(calibration),
         files.PROBES: array_file(consistency.pixels),
         files.OUTLIER_SCORES: array_file(outliers.to_array()),
@@ -108,11 +116,16 @@ def write_checked(
         input=draft.spec,
         method=draft.method,
         calibration=CalibrationRecord.of(calibration, class_counts),
-        score_tolerance=consistency.tolerance,
+        score_tolerance=max([consistency.tolerance, *offer.tolerances.values()]),
         probes=consistency.probes,
         cuda_variants=[files.CUDA_HALF] if files.CUDA_HALF in contents else [],
+        cpu_variants=offer.cpu_variants,
         checksums={name: checksum(content) for name, content in contents.items()},
         architecture=Architecture.model_validate_json(json.dumps(draft.architecture)),
-        provenance={**draft.provenance, "versions": {name: version(name) for name in LIBRARIES}},
+        provenance={
+            **draft.provenance,
+            "variant_tolerances": {**offer.tolerances},
+            "versions": {name: version(name) for name in LIBRARIES},
+        },
     )
     return write_bundle(output, manifest, contents, overwrite=config.overwrite), accepted
