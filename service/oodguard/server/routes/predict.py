@@ -3,7 +3,7 @@
 from contextlib import AbstractAsyncContextManager
 from typing import Annotated
 
-from fastapi import APIRouter, FastAPI, Query, Request, Response
+from fastapi import APIRouter, FastAPI, Query, Request
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
@@ -13,7 +13,7 @@ from oodguard.images import MAX_IMAGE_BYTES
 from oodguard.options import DEFAULT_TOP_K
 from oodguard.server.monitoring.metrics import Metrics
 from oodguard.server.protocol.hosts import AllowedHosts
-from oodguard.server.protocol.middleware import ObserveRequests
+from oodguard.server.protocol.middleware import ObserveRequests, header
 from oodguard.server.protocol.schemas import (
     FILE,
     FILES,
@@ -25,7 +25,7 @@ from oodguard.server.protocol.schemas import (
     with_fields,
 )
 from oodguard.server.protocol.uploads import Body
-from oodguard.server.service import service_of
+from oodguard.server.service import predictor_of
 
 TopK = Annotated[int, Query(ge=1, description="How many classes to list.")]
 
@@ -44,21 +44,21 @@ router = APIRouter(tags=["predictions"], responses=problems(400, 401, 408, 413, 
 
 
 def one_image_body(request: Request) -> AbstractAsyncContextManager[Body]:
-    growth = BASE64_GROWTH if "json" in request.headers.get("content-type", "") else 1
+    growth = BASE64_GROWTH if "json" in (header(request.scope, b"content-type") or "") else 1
     max_bytes = int(MAX_IMAGE_BYTES * growth) + ENVELOPE_BYTES
-    return service_of(request).body(request, max_bytes=max_bytes, max_files=1)
+    return predictor_of(request).body(request, max_bytes=max_bytes, max_files=1)
 
 
 @router.post(PREDICT_PATH, openapi_extra=ONE_IMAGE | MAY_NEED_KEY)
 async def predict(request: Request, top_k: TopK = DEFAULT_TOP_K) -> Verdict:
     """Judge one image: a multipart file, a raw body, or base64 in JSON. A rejection is a 200."""
-    service = service_of(request)
+    service = predictor_of(request)
     service.admit(request)
     async with one_image_body(request) as body:
         [outcome] = await service.predict([await body.single_image()], top_k)
     if isinstance(outcome, OodguardError):
         raise outcome
-    request.state.rejected = outcome.rejected
+    request.scope["state"]["rejected"] = outcome.rejected
     return outcome
 
 
@@ -77,8 +77,10 @@ class Shortcut:
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"], scope["route"] = self._app, self._route
         verdict = await predict(Request(scope, receive))
-        response = Response(verdict.model_dump_json(), media_type="application/json")
-        await response(scope, receive, send)
+        body = verdict.__pydantic_serializer__.to_json(verdict)
+        headers = [(b"content-length", b"%d" % len(body)), (b"content-type", b"application/json")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
 
 
 @router.post(
@@ -88,7 +90,7 @@ class Shortcut:
 )
 async def predict_batch(request: Request, top_k: TopK = DEFAULT_TOP_K) -> BatchResults:
     """Judge several multipart files. A bad one gets an error in its place, and fails no other."""
-    service = service_of(request)
+    service = predictor_of(request)
     service.admit(request)
     async with service.body(request, max_files=service.max_batch) as body:
         if not body.files:
