@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.speed import inputs
-from benchmarks.speed.peers.setup import Form
+from benchmarks.speed.peers.setup import Form, has_bf16
 from oodguard.runtime.machine import usable_cores
 from oodguard_training.fitting.config import PresetName
 
@@ -28,9 +28,9 @@ class Case:
         """Enough for every worker to have one batch in hand and another waiting."""
         return min(2 * self.batch * usable_cores(), MOST_CONNECTIONS)
 
-    def photos(self, data: Path) -> list[bytes]:
+    def photos(self, data: Path, work: Path) -> list[bytes]:
         if self.name == "12mp":
-            return inputs.camera_photos(data, CAMERA_PHOTOS)
+            return inputs.camera_photos(data, work / "12mp", CAMERA_PHOTOS)
         folder = inputs.CLOTHING if self.preset else inputs.CIFAR
         return inputs.contents(inputs.sample(data / folder, PHOTOS))
 
@@ -38,10 +38,18 @@ class Case:
 CASES = {
     case.name: case
     for case in (
-        Case("fast", "fast, 400 px", "fast", {"A": 2, "B": 1}, batch=8, limit_target=0.9),
+        Case(
+            "fast",
+            "fast, 400 px",
+            "fast",
+            {"A": 2, "B": 1.5 if has_bf16() else 1},
+            batch=8,
+            limit_target=0.9,
+        ),
         Case("balanced", "balanced, 400 px", "balanced", {"A": 2}, batch=4, limit_target=0.9),
         Case("best", "best, 400 px", "best", {"A": 2}, batch=4, limit_target=0.9),
+        Case("max", "max, 400 px", "max", {"A": 2}, batch=2, limit_target=0.9),
         Case("12mp", "fast, 12 MP", "fast", {"B": 3.5, "B-draft": None}, batch=2),
-        Case("32px", "small network, 32 px", None, {"B": 1}, batch=16),
+        Case("32px", "small network, 32 px", None, {"B": 0.8}, batch=16),
     )
 }

@@ -3,6 +3,7 @@
 import argparse
 import io
 import random
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +17,8 @@ CLOTHING = Path("clothing/train")
 CIFAR = Path("cifar10/test")
 FLOWERS = Path("flowers/flower_photos")
 SMALL_BUNDLE = "32px"
+# `max` takes ten minutes on the whole set, and the photos in its score are under 1% of its work.
+PHOTOS_FOR_MAX = 200
 CAMERA_SIZE, TILE_SIZE, CAMERA_QUALITY = (4000, 3000), (400, 300), 93
 
 
@@ -63,11 +66,14 @@ def mosaic(paths: Sequence[Path], size: tuple[int, int], seed: int) -> Image.Ima
     return canvas
 
 
-def camera_photos(data: Path, count: int) -> list[bytes]:
-    """12 MP JPEGs of a few megabytes each."""
-    paths = find_images(data / CLOTHING)
-    mosaics = (mosaic(paths, CAMERA_SIZE, seed) for seed in range(count))
-    return [encode(image, quality=CAMERA_QUALITY) for image in mosaics]
+def camera_photos(data: Path, folder: Path, count: int) -> list[bytes]:
+    """12 MP JPEGs of a few megabytes each, made now unless `folder` has them."""
+    folder.mkdir(parents=True, exist_ok=True)
+    paths, files = find_images(data / CLOTHING), [folder / f"{n}.jpg" for n in range(count)]
+    for seed, file in enumerate(files):
+        if not file.exists():
+            file.write_bytes(encode(mosaic(paths, CAMERA_SIZE, seed), quality=CAMERA_QUALITY))
+    return contents(files)
 
 
 def link_into(folder: Path, paths: Sequence[Path]) -> Path:
@@ -89,5 +95,9 @@ def made_bundle(data: Path, work: Path, name: str) -> Path:
             job = ("train", "standard", data / CIFAR, "--network=small", "--epochs=0.1")
             run_timed(*OODGUARD, *job, f"--cache={work / 'cache'}", "-o", bundle)
         else:
-            run_timed(*OODGUARD, "fit", data / CLOTHING.parent, f"--preset={name}", "-o", bundle)
+            with tempfile.TemporaryDirectory() as scratch:
+                photos = data / CLOTHING.parent
+                if name == "max":
+                    photos = link_into(Path(scratch), sample(data / CLOTHING, PHOTOS_FOR_MAX))
+                note(run_timed(*OODGUARD, "fit", photos, f"--preset={name}", "-o", bundle).errors)
     return bundle

@@ -24,13 +24,14 @@ def draw(results: Mapping[str, CaseResult], file: Path) -> None:
     rows = [names[at : at + COLUMNS] for at in range(0, len(names), COLUMNS)]
     heights = [len(results[row[0]].servers) for row in rows]
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type,unused-ignore]
-        figure = Figure((8, 0.35 + 0.55 * len(rows) + 0.19 * sum(heights)), layout="constrained")
+        figure = Figure((8, 0.5 + 0.55 * len(rows) + 0.19 * sum(heights)), layout="constrained")
         grid = figure.add_gridspec(len(rows), COLUMNS, height_ratios=heights)
         for index, name in enumerate(names):
             panel = figure.add_subplot(grid[divmod(index, COLUMNS)])
             _draw_case(panel, CASES[name].title, results[name])
         figure.supxlabel(
-            f"Requests a second on {results[names[0]].cores} cores: median and range. "
+            f"Requests a second on {results[names[0]].cores} cores of "
+            f"{results[names[0]].processor}: median and range.\n"
             "Dashed: decoding and our graph alone, with no HTTP.",
             fontsize=8,
             color=INK,

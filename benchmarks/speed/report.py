@@ -13,8 +13,10 @@ Row = dict[str, object]
 def report(results: Mapping[str, CaseResult]) -> str:
     targets = [row for name, result in results.items() for row in _targets(CASES[name], result)]
     parts = [part for name, result in results.items() for part in _details(CASES[name], result)]
-    legend = "Medians, with the range over rounds. Settings are workers × threads.\n"
-    return "\n".join([legend, *parts, "### Targets\n", table(targets)])
+    legend = "Medians, with the range over rounds. A peer's worker has one thread.\n"
+    machines = {f"{result.cores} cores of {result.processor}" for result in results.values()}
+    heading = f"### Targets\n\nOn {' and '.join(sorted(machines))}.\n"
+    return "\n".join([legend, *parts, heading, table(targets)])
 
 
 def _tails(milliseconds: Sequence[float]) -> str:
@@ -26,7 +28,8 @@ def _tails(milliseconds: Sequence[float]) -> str:
 def _details(case: Case, result: CaseResult) -> Iterator[str]:
     yield f"### {case.title}\n"
     yield (
-        f"{result.cores} cores, {result.connections} connections, {len(result.limit)} × "
+        f"{result.cores} cores of {result.processor}, {result.connections} connections, "
+        f"{len(result.limit)} × "
         f"{result.seconds:g} s, {len(result.photo_bytes)} images of "
         f"{spread([size / 1000 for size in result.photo_bytes])} kB. "
         "Latencies are p50 / p99 in ms (requests).\n"

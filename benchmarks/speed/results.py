@@ -31,6 +31,7 @@ class Arrivals(BaseModel):
 
 
 class CaseResult(BaseModel):
+    processor: str
     cores: int
     seconds: float
     connections: int

@@ -5,11 +5,13 @@
 Form A is timm and pytorch-ood in PyTorch, B is the bundle's own graph behind Pillow, and B-draft
 decodes JPEGs at reduced scale. Without --case, the cases that WORK has no result for are run.
 Delete WORK/results to measure again, WORK/settings.json to search again, WORK/bundles to refit.
+--prepare does all that needs no idle machine: it fits, compiles, and chooses the peers' settings.
 """
 
 import argparse
 import io
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from time import perf_counter
@@ -21,16 +23,16 @@ from benchmarks.speed.cases import CASES, LOAD_SHARE, Case
 from benchmarks.speed.client import closed_loop, open_loop, request
 from benchmarks.speed.figures import note, poisson_arrivals
 from benchmarks.speed.limit import Limit
+from benchmarks.speed.peers.setup import describe_processor
 from benchmarks.speed.processes import Server, serve_oodguard
 from benchmarks.speed.report import report
 from benchmarks.speed.results import OURS, Arrivals, CaseResult, ServerResult
-from benchmarks.speed.tuning import FRAMEWORKS, Peer, fitted_torch_model, start_tuned
+from benchmarks.speed.tuning import FRAMEWORKS, Peer, fitted_torch_model, tuned
 from oodguard.bundle import Bundle
 from oodguard.images import decode
 from oodguard.runtime.machine import usable_cores
 
-# Of --seconds.
-SEARCH_SHARE, ONE_CLIENT_SHARE = 0.6, 0.4
+ONE_CLIENT_SHARE = 0.4  # Of --seconds.
 
 
 class Contest:
@@ -41,6 +43,7 @@ class Contest:
         self.requests = [request(photo) for photo in photos]
         self.servers: dict[str, Server] = {}
         self.result = CaseResult(
+            processor=describe_processor(),
             cores=usable_cores(),
             seconds=seconds,
             connections=case.connections,
@@ -53,12 +56,14 @@ class Contest:
             self.close()
             self.servers[OURS] = serve_oodguard(bundle, self.requests[0])
             starts.append(self.servers[OURS].start_seconds)
-        self.result.servers[OURS] = ServerResult(start_seconds=starts)
+        with self.servers[OURS].awake() as port:
+            status = closed_loop(port, [request(b"", route="GET /model")], 1, 0).answers[0]
+        settings = f"defaults, {json.loads(status)['variant']}"
+        self.result.servers[OURS] = ServerResult(settings=settings, start_seconds=starts)
 
     def enter_peer(self, peer: Peer, work: Path) -> None:
-        trial = SEARCH_SHARE * self.seconds
-        server, settings = start_tuned(peer, self.case, self.requests, work, trial)
-        self.servers[peer.name] = server
+        settings = tuned(peer, self.case, self.requests, work)
+        server = self.servers[peer.name] = peer.start(settings, self.requests[0])
         self.result.servers[peer.name] = ServerResult(
             form=peer.form, settings=str(settings), start_seconds=[server.start_seconds]
         )
@@ -121,19 +126,28 @@ def decoding_times(bundle: Path, photos: Sequence[bytes]) -> dict[str, list[floa
     return times
 
 
+def peers_of(case: Case, bundle: Path, arguments: argparse.Namespace) -> Iterator[Peer]:
+    for form in case.targets:
+        model = bundle
+        if form == "A" and case.preset:
+            model = fitted_torch_model(arguments.data, arguments.work, case.preset)
+        yield from (Peer(framework, form, model) for framework in arguments.framework)
+
+
+def prepare(case: Case, bundle: Path, arguments: argparse.Namespace) -> None:
+    requests = [request(photo) for photo in case.photos(arguments.data, arguments.work)]
+    for peer in peers_of(case, bundle, arguments):
+        tuned(peer, case, requests, arguments.work)
+
+
 def measure(case: Case, bundle: Path, arguments: argparse.Namespace) -> CaseResult:
-    data, work = arguments.data, arguments.work
-    photos = case.photos(data)
+    photos = case.photos(arguments.data, arguments.work)
     with ExitStack() as stack:
         contest = Contest(case, photos, arguments.seconds, arguments.rounds)
         stack.callback(contest.close)
         contest.enter_oodguard(bundle)
-        for form in case.targets:
-            model = bundle
-            if form == "A" and case.preset:
-                model = fitted_torch_model(data, work, case.preset)
-            for framework in FRAMEWORKS:
-                contest.enter_peer(Peer(framework, form, model), work)
+        for peer in peers_of(case, bundle, arguments):
+            contest.enter_peer(peer, arguments.work)
         limit = stack.enter_context(closing(Limit(bundle)))
         limit.use(photos, batches=(1, case.batch))
         contest.measure_capacity(limit)
@@ -157,6 +171,8 @@ def main() -> None:
     parser.add_argument(
         "--bundle", type=named_bundle, action="append", default=[], metavar="CASE=PATH"
     )
+    parser.add_argument("--framework", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS)
+    parser.add_argument("--prepare", action="store_true", help="fill WORK, and measure nothing")
     parser.add_argument("--seconds", type=float, default=2.5, help="of load in each turn")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="a .png or .svg to write")
     parser.add_argument("--report-only", action="store_true", help="print what WORK holds")
@@ -171,7 +187,12 @@ def main() -> None:
         bundle = dict(arguments.bundle).get(name) or inputs.made_bundle(
             arguments.data, arguments.work, CASES[name].preset or inputs.SMALL_BUNDLE
         )
-        files[name].write_text(measure(CASES[name], bundle, arguments).model_dump_json())
+        if arguments.prepare:
+            prepare(CASES[name], bundle, arguments)
+        else:
+            files[name].write_text(measure(CASES[name], bundle, arguments).model_dump_json())
+    if arguments.prepare:
+        return
 
     results = {
         name: CaseResult.model_validate_json(file.read_text())

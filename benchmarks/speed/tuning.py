@@ -1,10 +1,14 @@
 """Starting a peer with the best settings that a short search finds."""
 
 import json
+import os
 import tempfile
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+
+import psutil  # type: ignore[import-untyped,unused-ignore]
 
 from benchmarks.speed import inputs
 from benchmarks.speed.cases import Case
@@ -16,6 +20,7 @@ from benchmarks.speed.peers.setup import (
     TIMEOUT_SECONDS,
     Form,
     Settings,
+    processor,
 )
 from benchmarks.speed.processes import Server, python_module, run_timed
 from oodguard.runtime.machine import usable_cores
@@ -26,6 +31,7 @@ FRAMEWORKS = ("mosec", "LitServe")
 BANK_PHOTOS = 200
 # Below this many requests a second, the transport between processes is no part of the cost.
 FAST_QUEUE_RATE = 50
+SEARCH_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Peer:
         setup = {"form": self.form, "model": str(self.model), "settings": asdict(settings)}
         variables = {
             SETUP_VARIABLE: json.dumps(setup),
-            "OMP_NUM_THREADS": str(settings.threads),
+            "OMP_NUM_THREADS": "1",
             "OPENBLAS_NUM_THREADS": "1",
             "HF_HUB_OFFLINE": "1",
         }
@@ -60,69 +66,67 @@ class Peer:
 
 
 def torch_fit_command(preset: PresetName, detector: str) -> tuple[str, ...]:
-    backbone = (f"--backbone={PRESETS[preset].backbone}", f"--size={PRESETS[preset].size}")
-    return (*python_module("peers.torch_fit"), *backbone, f"--detector={detector}")
+    name, size = PRESETS[preset].backbone, PRESETS[preset].size
+    networks: list[tuple[object, ...]] = [(name, size)]
+    if preset == "max":
+        from oodguard_training.models.ensemble import ENSEMBLES  # torch is slow to import
+
+        networks = [(m.name, round(size * m.scale), m.open_clip) for m in ENSEMBLES[name]]
+    options = (f"--networks={json.dumps(networks)}", f"--detector={detector}")
+    return (*python_module("peers.torch_fit"), *options)
 
 
 def fitted_torch_model(data: Path, work: Path, preset: PresetName) -> Path:
-    """Form A's head and detector, fitted now unless `work` has them."""
-    file = work / "peers" / f"{PRESETS[preset].backbone}-{PRESETS[preset].size}.pt"
+    """Form A's head, detector and compiled backbone, made now unless `work` has them."""
+    file = work / "peers" / f"{preset}-{'-'.join(processor()[1])}.pt"
     if not file.exists():
-        note(f"Fitting form A for {preset}")
+        note(f"Fitting and compiling form A for {preset}")
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as scratch:
-            paths = inputs.sample(data / inputs.CLOTHING, BANK_PHOTOS)
-            photos = inputs.link_into(Path(scratch), paths)
-            run_timed(*torch_fit_command(preset, "knn"), photos, file)
+            count = BANK_PHOTOS // 4 if preset == "max" else BANK_PHOTOS
+            photos = inputs.link_into(Path(scratch), inputs.sample(data / inputs.CLOTHING, count))
+            fit = run_timed(*torch_fit_command(preset, "knn"), "--compile", photos, file)
+        note(f"  Milliseconds an image: {fit.output.strip()}")
     return file
 
 
-def start_tuned(
-    peer: Peer, case: Case, requests: Sequence[bytes], work: Path, seconds: float
-) -> tuple[Server, Settings]:
-    """Start the peer at the settings that `work` remembers, or else search for them."""
+def tuned(peer: Peer, case: Case, requests: Sequence[bytes], work: Path) -> Settings:
+    """The settings that `work` remembers, or else the best that a search finds."""
     file, key = work / "settings.json", f"{case.name}, {peer.name}, {usable_cores()} cores"
     remembered = json.loads(file.read_text()) if file.exists() else {}
-    if key in remembered:
-        settings = Settings(**remembered[key]["best"])
-        return peer.start(settings, requests[0]), settings
-    server, settings, rates = _search(peer, case, requests, seconds)
-    tried = {str(candidate): rate for candidate, rate in rates.items()}
-    remembered[key] = {"best": asdict(settings), "tried": tried}
-    file.write_text(json.dumps(remembered, indent=2, ensure_ascii=False))
-    return server, settings
+    if key not in remembered:
+        best, rates = _search(peer, case, requests)
+        tried = {str(candidate): rate for candidate, rate in rates.items()}
+        remembered[key] = {"best": asdict(best), "tried": tried}
+        file.write_text(json.dumps(remembered, indent=2, ensure_ascii=False))
+    return Settings(**remembered[key]["best"])
 
 
 def _search(
-    peer: Peer, case: Case, requests: Sequence[bytes], seconds: float
-) -> tuple[Server, Settings, dict[Settings, float]]:
-    """The winner is left running, which saves starting it again."""
-    cores = usable_cores()
-    servers: dict[Settings, Server] = {}
+    peer: Peer, case: Case, requests: Sequence[bytes]
+) -> tuple[Settings, dict[Settings, float]]:
     rates: dict[Settings, float] = {}
 
     def best() -> Settings:
         return max(rates, key=rates.__getitem__)
 
     def attempt(settings: Settings) -> None:
-        servers[settings] = peer.start(settings, requests[0])
-        with servers[settings].awake() as port:
-            closed_loop(port, requests, settings.workers * settings.batch, seconds / 4)
-            run = closed_loop(port, requests, case.connections, seconds)
-        rates[settings] = run.with_verdicts().rate
-        note(f"  {peer.name}, {settings}: {number(run.rate)} a second")
-        for loser in servers.keys() - {best()}:
-            servers.pop(loser).close()
+        with closing(peer.start(settings, requests[0])) as server, server.awake() as port:
+            closed_loop(port, requests, settings.workers * settings.batch, SEARCH_SECONDS / 4)
+            before = _seconds_offered(server)
+            run = closed_loop(port, requests, case.connections, SEARCH_SECONDS).with_verdicts()
+            seconds = (_seconds_offered(server) - before) / usable_cores()
+        rates[settings] = len(run.answers) / seconds
+        note(f"  {peer.name}, {settings}: {number(rates[settings])} a second")
 
-    try:
-        attempt(Settings(workers=cores, threads=1, batch=1))
-        attempt(Settings(workers=cores, threads=1, batch=case.batch))
-        if cores > 1:
-            attempt(Settings(workers=1, threads=cores, batch=cores * case.batch))
-        if peer.framework == "LitServe" and rates[best()] > FAST_QUEUE_RATE:
-            attempt(replace(best(), fast_queue=True))
-    except BaseException:
-        for server in servers.values():
-            server.close()
-        raise
-    return servers[best()], best(), rates
+    for batch in (1, case.batch):
+        attempt(Settings(workers=usable_cores(), batch=batch))
+    if peer.framework == "LitServe" and rates[best()] > FAST_QUEUE_RATE:
+        attempt(replace(best(), fast_queue=True))
+    return best(), rates
+
+
+def _seconds_offered(server: Server) -> float:
+    """The core-seconds that it used or left idle. Other work on the machine is not among them."""
+    cores = psutil.cpu_times(percpu=True)
+    return sum(server.cpu_seconds()) + sum(cores[at].idle for at in os.sched_getaffinity(0))

@@ -14,14 +14,14 @@ from benchmarks.speed.peers.setup import Verdict, verdicts
 
 
 class OnnxModel:
-    def __init__(self, bundle: Path, threads: int, *, draft: bool) -> None:
+    def __init__(self, bundle: Path, *, draft: bool) -> None:
         manifest = json.loads((bundle / "manifest.json").read_text())
         spec, self.draft = manifest["input"], draft
         self.size = (spec["width"], spec["height"])
         self.filter = Image.Resampling["BICUBIC" if "bicubic" in spec["decoding"] else "BILINEAR"]
         self.classes, self.threshold = manifest["classes"], manifest["calibration"]["threshold"]
         options = ort.SessionOptions()
-        options.intra_op_num_threads = threads
+        options.intra_op_num_threads = 1
         self.session = ort.InferenceSession(
             bundle / "model.onnx", options, ["CPUExecutionProvider"]
         )
