@@ -23,7 +23,7 @@ from oodguard_training.detectors.base import Features, FitInputs
 from oodguard_training.detectors.lid import LayerDimensionality
 from oodguard_training.fitting.learning import fit_head
 from oodguard_training.fitting.new_classes import find_junk, fit_new_classes
-from oodguard_training.guards import linear_head as head
+from oodguard_training.guards import logistic
 from oodguard_training.guards.offsets import ClassOffsets
 from oodguard_training.guards.scoring_head import ScoringHead
 
@@ -110,7 +110,7 @@ def test_the_gaussian_process_matches_scikit_learn_left_out_scores_included(grou
     points = torch.nn.functional.normalize(features - features.mean(0))
     process = kernel.GaussianProcess()
     groups = torch.arange(50) // group_size
-    left_out_variance, left_out_means = process.fit(points[:50], labels[:50], groups, exact=True)
+    left_out_variance, left_out_means = process.fit(points[:50], labels[:50], groups)
 
     def reference(rows, queries):
         regressor = GaussianProcessRegressor(
@@ -227,9 +227,11 @@ def test_photos_of_an_old_class_among_the_new_ones_are_junk():
 def test_regression_matches_scikit_learn():
     features, labels = clusters(200, 8, noise=2)
     inputs = features - features.mean(0)
-    solution = head._regress(inputs, labels, 0.5, head._zeros(inputs, 3))
+    solution = logistic.regress(
+        inputs, labels, 0.5, logistic.zeros(inputs, 3), logistic.Spectrum.of(inputs)
+    )
     reference = LogisticRegression(C=2, tol=1e-8, max_iter=1000).fit(inputs, labels)
-    probabilities = head._logits(inputs, solution).softmax(1).numpy()
+    probabilities = logistic.logits_of(inputs, solution).softmax(1).numpy()
     assert probabilities == pytest.approx(reference.predict_proba(inputs), abs=5e-3)
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument
 
 from oodguard.text import printable
+from oodguard_training.commands.importing import lasting_imports
 from oodguard_training.commands.signature import Output, with_options
 from oodguard_training.fitting.config import AddClassConfig
 
@@ -20,7 +21,8 @@ def add_class(
     **options: Any,
 ) -> None:
     """Add classes from a few photos, without the old photos and with no training."""
-    from oodguard_training.fitting.add_class import add_class as run
+    with lasting_imports():
+        from oodguard_training.fitting.add_class import add_class as run
 
     for line in run(bundle, data, output, AddClassConfig(**options)).lines():
         print(printable(line))

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from oodguard.text import printable
+from oodguard_training.commands.importing import lasting_imports
 from oodguard_training.commands.signature import Output, with_options
 from oodguard_training.fitting.config import OWN_CLASSIFIER, FitConfig
 
@@ -27,7 +28,8 @@ def fit(
     **options: Any,
 ) -> None:
     """Guard a pretrained backbone, or your own classifier, on a folder of photos."""
-    from oodguard_training.fitting.run import fit as run
+    with lasting_imports():
+        from oodguard_training.fitting.run import fit as run
 
     for line in run(classifier, data, output, **options).lines():
         print(printable(line))

@@ -21,6 +21,7 @@ MOST_CALIBRATION_PHOTOS = 3000
 FEWEST_TRAINING_PHOTOS, FEWEST_TUNING_PHOTOS = 10, 10
 ANSWERS_TO_SPARE = 10  # Times the fewest that could show `max_error`, so that some may be wrong.
 FEWEST_GROUPS = 2
+CALIBRATION_FOLDS = 5  # Where the groups are too few to set some aside.
 # So few val photos move the rate by about a point, which is no reason to refuse a small split.
 SHARED_BY_CHANCE = 0.2
 NEVER_LEFT_OUT = -1

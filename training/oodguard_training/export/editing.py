@@ -4,11 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import onnx
-import onnx_ir
 import onnxruntime as ort
 from google.protobuf.message import Message
 from onnx import compose, helper, numpy_helper, version_converter
-from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 
 from oodguard.errors import UsageError
 
@@ -49,12 +47,36 @@ def strip_metadata(message: Message) -> None:
 
 def ending_in(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto:
     """Copy `model` with these tensors as its outputs, and only the nodes that they need."""
+    import onnx_ir  # slow to import
+    from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
+
     edited = onnx_ir.from_proto(model)
     values = onnx_ir.convenience.create_value_mapping(edited.graph)
     edited.graph.outputs[:] = [values[name] for name in outputs]
     for remove in (RemoveUnusedNodesPass(), RemoveUnusedOpsetsPass()):
         remove(edited)
     return onnx_ir.to_proto(edited)
+
+
+def gather_weights(model: onnx.ModelProto) -> None:
+    """Make a weight of each constant node, and of each node that only renames a weight."""
+    graph = model.graph
+    weights, outputs = (
+        {each.name: each for each in graph.initializer},
+        {o.name for o in graph.output},
+    )
+    for at in reversed(range(len(graph.node))):
+        node = graph.node[at]
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            tensor = node.attribute[0].t
+        elif node.op_type == "Identity" and node.input[0] in weights:
+            tensor = weights[node.input[0]]
+        else:
+            continue
+        if node.output[0] not in outputs:
+            graph.initializer.append(tensor)
+            graph.initializer[-1].name = node.output[0]
+            del graph.node[at]
 
 
 def store_in_half(model: onnx.ModelProto) -> None:

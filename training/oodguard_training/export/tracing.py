@@ -1,5 +1,6 @@
 """Torch modules to ONNX graphs."""
 
+import io
 import logging
 import re
 import warnings
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from oodguard.errors import UsageError
-from oodguard_training.export.editing import OPSET, strip_metadata
+from oodguard_training.export.editing import IR_VERSION, OPSET, gather_weights, strip_metadata
 
 
 class ExportError(UsageError):
@@ -40,6 +41,36 @@ def trace(
     except torch.onnx.OnnxExporterError as error:
         raise ExportError(f"The network cannot be exported to ONNX: {_cause(error)}") from error
     model: onnx.ModelProto = program.model_proto  # type: ignore[union-attr]
+    strip_metadata(model)
+    return model
+
+
+def trace_plain(
+    module: nn.Module, examples: Mapping[str, Tensor], outputs: Sequence[str]
+) -> onnx.ModelProto:
+    """As `trace`, in a tenth of the time, for a module known never to branch on its input.
+
+    TorchScript's exporter would record one branch without a word. It is also deprecated, so
+    wherever it fails, `trace` takes over.
+    """
+    file = io.BytesIO()
+    try:
+        with quietly():
+            torch.onnx.export(
+                module.eval(),
+                tuple(examples.values()),
+                file,  # type: ignore[arg-type]
+                input_names=list(examples),
+                output_names=list(outputs),
+                dynamic_axes={name: {0: "batch"} for name in (*examples, *outputs)},
+                opset_version=OPSET,
+                dynamo=False,
+            )
+    except Exception:
+        return trace(module, examples, outputs)
+    model = onnx.load_from_string(file.getvalue())
+    model.ir_version = IR_VERSION
+    gather_weights(model)
     strip_metadata(model)
     return model
 

@@ -45,7 +45,7 @@ from oodguard_training.data.sources import refuse_namesakes
 from oodguard_training.data.splits import group_folds
 from oodguard_training.export.editing import chain
 from oodguard_training.export.guard import EXACT, OUTPUTS, as_outputs, check_graph, checking_batch
-from oodguard_training.export.tracing import trace
+from oodguard_training.export.tracing import trace_plain
 from oodguard_training.fitting.config import AddClassConfig
 from oodguard_training.fitting.incremental import IncrementalState
 from oodguard_training.fitting.lessons import keep_lessons
@@ -265,7 +265,7 @@ def _graphs(old: Bundle, module: AddedClasses, samples: Pixels) -> dict[str, byt
     spec = old.manifest.input
     outputs = Engine(old.read(files.MODEL), spec, "cpu").outputs(samples)
     before = [torch.from_numpy(outputs[name]) for name in OUTPUTS]
-    tail = trace(
+    tail = trace_plain(
         module,
         {f"old_{name}": each[:2].clone() for name, each in zip(OUTPUTS, before, strict=True)},
         OUTPUTS,

@@ -12,9 +12,8 @@ from oodguard.calibration.neighbours import Indices, Points
 from oodguard.calibration.packed import pack, unpack
 from oodguard_training.data.dataset import Dataset
 from oodguard_training.data.photos import groups_of, labels_of
-from oodguard_training.data.splits import group_folds
+from oodguard_training.data.splits import CALIBRATION_FOLDS, group_folds
 from oodguard_training.detectors.sampling import balanced_sample
-from oodguard_training.fitting.learning import FOLDS
 from oodguard_training.options import BundleConfig
 
 
@@ -33,7 +32,7 @@ class IncrementalState:
     ) -> Self:
         fold_of: dict[int, int] = {}
         if dataset.is_cross_validated:
-            folds = group_folds(held.labels, held.groups, FOLDS)
+            folds = group_folds(held.labels, held.groups, CALIBRATION_FOLDS)
             fold_of = dict(zip(held.groups.tolist(), folds.tolist(), strict=True))
 
         def folds_of(groups: Indices) -> Indices:

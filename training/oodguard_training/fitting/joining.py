@@ -18,7 +18,7 @@ from oodguard_training.export.guard import (
     check_graph,
     checking_batch,
 )
-from oodguard_training.export.tracing import trace
+from oodguard_training.export.tracing import trace_plain
 from oodguard_training.fitting.extraction import FeatureRunner
 from oodguard_training.guards.scoring_head import ScoringHead
 from oodguard_training.models.extractor import FEATURES
@@ -37,7 +37,7 @@ def join(
     """The graphs, checked against torch. The scoring head is in single precision in each."""
     samples = checking_batch(samples)
     extractor, rows = runner.extractor, runner([samples])
-    tail = trace(head, {FEATURES: rows[:2].clone()}, OUTPUTS)
+    tail = trace_plain(head, {FEATURES: rows[:2].clone()}, OUTPUTS)
     if half:
         store_in_half(tail)
     whole, tolerance = chain(extractor.graph, tail, OUTPUTS), HALVED if half else EXACT

@@ -14,7 +14,7 @@ from oodguard_training.attacks.classifier import fgsm
 from oodguard_training.bundling.draft import Outputs
 from oodguard_training.data.dataset import Dataset
 from oodguard_training.data.photos import Photo, groups_of, labels_of, pixels_of
-from oodguard_training.data.splits import group_folds
+from oodguard_training.data.splits import CALIBRATION_FOLDS, group_folds
 from oodguard_training.detectors.base import NO_INPUTS, FeatureFn, FitInputs, TuningSet
 from oodguard_training.export.guard import as_outputs
 from oodguard_training.fitting.config import FitConfig
@@ -27,7 +27,6 @@ from oodguard_training.progress import say, track
 from oodguard_training.tensors import map_images, to_pixels
 
 MOST_TUNING_PHOTOS = 250
-FOLDS = 5
 
 
 def fit_labels(head: ScoringHead, rows: Tensor, labels: Tensor, groups: Tensor) -> None:
@@ -134,11 +133,13 @@ def _cross_validate(
 ) -> Outputs:
     """Score each calibration photo with a copy of `head` that is fitted without its group."""
     photos = dataset.calibration
-    folds = group_folds(labels_of(photos), groups_of(photos), FOLDS)
+    folds = group_folds(labels_of(photos), groups_of(photos), CALIBRATION_FOLDS)
     fold_of = {photo.group: fold for photo, fold in zip(photos, folds, strict=True)}
     shipped = runner.as_shipped().photos(photos, "Calibrating")
     outputs = as_outputs(head(shipped))
-    for fold in track(range(FOLDS), "Cross-validating over the groups", FOLDS):
+    for fold in track(
+        range(CALIBRATION_FOLDS), "Cross-validating over the groups", CALIBRATION_FOLDS
+    ):
         rest = [photo for photo in dataset.train if fold_of.get(photo.group) != fold]
         rows, labels, groups = _arrays(runner, rest)
         refitted = fit_head(copy.deepcopy(head), rows, labels, replace(inputs, groups=groups))

@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 from scipy.optimize import linear_sum_assignment
-from scipy.stats import binom
+from scipy.special import bdtr, bdtrc
 from torch import Tensor
 
 from oodguard.errors import UsageError, listing
@@ -102,9 +102,9 @@ def _best_order(predicted: Tensor, labels: Tensor, count: int) -> Tensor:
 def _clearly_better(candidate: Tensor, given: Tensor) -> bool:
     """McNemar's exact test on the photos where the two differ, and a gain that matters."""
     wins, losses = int((candidate & ~given).sum()), int((given & ~candidate).sum())
-    surprising = bool(binom.sf(wins - 1, wins + losses, 0.5) < BY_CHANCE)
+    surprising = bool(bdtrc(wins - 1, wins + losses, 0.5) < BY_CHANCE)
     return surprising and wins - losses > CLEAR_GAIN * len(given)
 
 
 def _lives_up_to(accuracy: float, hits: int, count: int) -> bool:
-    return bool(binom.cdf(hits, count, max(0, accuracy - CLEAR_GAIN)) > BY_CHANCE)
+    return bool(bdtr(hits, count, max(0, accuracy - CLEAR_GAIN)) > BY_CHANCE)

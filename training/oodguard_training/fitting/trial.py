@@ -12,7 +12,6 @@ from oodguard_training.data.photos import Photo, pixels_of
 from oodguard_training.detectors.auto.kernel import GaussianProcess, Standardise
 from oodguard_training.detectors.sampling import balanced_sample
 from oodguard_training.fitting.extraction import FeatureRunner
-from oodguard_training.metrics import auroc
 from oodguard_training.models.extractor import FEATURES
 from oodguard_training.progress import say
 
@@ -25,8 +24,10 @@ MOST_DISPLACEMENT = 0.5
 
 def quality(features: Tensor, labels: Tensor) -> Tensor:
     """Accuracy, and AUROC on unseen classes, with each photo judged by the others."""
+    from oodguard_training.metrics import auroc  # slow to import, and most networks have no trial
+
     points = Standardise().fit(features)(features)
-    class_means = GaussianProcess().fit(points, labels, torch.arange(len(labels)), exact=True)[1]
+    class_means = GaussianProcess().fit(points, labels, torch.arange(len(labels)))[1]
     own = functional.one_hot(labels).bool()
     margins = class_means[own] - class_means.masked_fill(own, -torch.inf).amax(1)
     # A photo's nearest neighbour in another class is its nearest had its class been unseen.

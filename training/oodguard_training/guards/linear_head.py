@@ -8,19 +8,18 @@ import math
 from typing import Self
 
 import torch
-from scipy.optimize import minimize_scalar
 from torch import Tensor
 from torch.nn import functional
 
 from oodguard_training.data.splits import NEVER_LEFT_OUT, group_folds
 from oodguard_training.detectors.base import Fitted
 from oodguard_training.detectors.gaussians import Gaussians
+from oodguard_training.guards.logistic import Spectrum, logits_of, regress, zeros
 
 PENALTIES = (1.0, 0.1, 0.01)
 UNTUNED_PENALTY = 0.03
 FOLDS = 3
 MOST_TUNING_PHOTOS = 10_000
-STEPS = 60
 
 
 class LinearHead(Fitted):
@@ -35,15 +34,16 @@ class LinearHead(Fitted):
     def fit(self, features: Tensor, labels: Tensor, groups: Tensor) -> Self:
         class_count = int(labels.max()) + 1
         inputs, centre, spread = _standardised(features)
-        penalty, inverse_temperature = _tune(inputs, labels, groups, class_count)
-        solution = _regress(inputs, labels, penalty, _zeros(inputs, class_count))
+        spectrum = Spectrum.of(inputs)
+        penalty, inverse_temperature, start = _tune(inputs, labels, groups, class_count, spectrum)
+        solution = regress(inputs, labels, penalty, start, spectrum)
         return self._keep_solution(solution * inverse_temperature, centre, spread)
 
     def fit_weighted(self, directions: Tensor, labels: Tensor, class_weights: Tensor) -> Self:
         """With a fixed penalty, for classes too small to choose one on."""
         inputs, centre, spread = _standardised(directions)
-        start = _zeros(inputs, len(class_weights))
-        solution = _regress(inputs, labels, UNTUNED_PENALTY, start, class_weights)
+        start, spectrum = zeros(inputs, len(class_weights)), Spectrum.of(inputs)
+        solution = regress(inputs, labels, UNTUNED_PENALTY, start, spectrum, class_weights)
         return self._keep_solution(solution, centre, spread)
 
     def _keep_solution(self, solution: Tensor, centre: Tensor, spread: Tensor) -> Self:
@@ -75,23 +75,29 @@ def _standardised(features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return inputs.div_(spread), centre, spread
 
 
-def _tune(inputs: Tensor, labels: Tensor, groups: Tensor, class_count: int) -> tuple[float, float]:
-    """Return the penalty and inverse temperature with the lowest held-out cross-entropy."""
+def _tune(
+    inputs: Tensor, labels: Tensor, groups: Tensor, class_count: int, spectrum: Spectrum
+) -> tuple[float, float, Tensor]:
+    """The penalty and inverse temperature with the lowest held-out cross-entropy, and the folds'
+    mean solution, from which the full fit has less far to go.
+    """
     sample = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     sample = sample[:MOST_TUNING_PHOTOS]
     inputs, labels = inputs[sample], labels[sample]
     fold_of = _folds(labels, groups[sample])
     logits = inputs.new_empty(len(PENALTIES), len(labels), class_count)
+    means = [zeros(inputs, class_count) for _ in PENALTIES]
     for fold in range(FOLDS):
         held = fold_of == fold
-        solution = _zeros(inputs, class_count)
+        rows, solution = inputs[~held], zeros(inputs, class_count)
         for index, penalty in enumerate(PENALTIES):
-            solution = _regress(inputs[~held], labels[~held], penalty, solution)
-            logits[index, held] = _logits(inputs[held], solution)
+            solution = regress(rows, labels[~held], penalty, solution, spectrum)
+            logits[index, held] = logits_of(inputs[held], solution)
+            means[index] += solution / FOLDS
     tested = fold_of != NEVER_LEFT_OUT
     fits = [_best_inverse_temperature(candidate[tested], labels[tested]) for candidate in logits]
     best = min(range(len(PENALTIES)), key=lambda index: fits[index][0])
-    return PENALTIES[best], fits[best][1]
+    return PENALTIES[best], fits[best][1], means[best]
 
 
 def _folds(labels: Tensor, groups: Tensor) -> Tensor:
@@ -99,6 +105,8 @@ def _folds(labels: Tensor, groups: Tensor) -> Tensor:
 
 
 def _best_inverse_temperature(logits: Tensor, labels: Tensor) -> tuple[float, float]:
+    from scipy.optimize import minimize_scalar  # slow to import
+
     if not len(labels):
         return 0.0, 1.0
     # Platt's smoothing: n photos with no error justify odds of about n to 1, not certainty.
@@ -110,32 +118,3 @@ def _best_inverse_temperature(logits: Tensor, labels: Tensor) -> tuple[float, fl
 
     result = minimize_scalar(loss, bounds=(-9, 3), method="bounded", options={"xatol": 0.01})
     return float(result.fun), math.exp(result.x)
-
-
-@torch.enable_grad()
-def _regress(
-    inputs: Tensor, labels: Tensor, penalty: float, start: Tensor, weights: Tensor | None = None
-) -> Tensor:
-    solution = start.clone().requires_grad_()
-    optimiser = torch.optim.LBFGS(
-        [solution], max_iter=STEPS, history_size=10, line_search_fn="strong_wolfe"
-    )
-
-    def objective() -> Tensor:
-        optimiser.zero_grad()
-        loss = functional.cross_entropy(_logits(inputs, solution), labels, weights)
-        loss = loss + penalty * solution[:, :-1].square().sum() / (2 * len(labels))
-        loss.backward()
-        return loss.detach()
-
-    optimiser.step(objective)
-    return solution.detach()
-
-
-def _zeros(inputs: Tensor, class_count: int) -> Tensor:
-    """A solution is the weights [K, D] and a column of biases; [D, K] is thrice as slow."""
-    return inputs.new_zeros(class_count, inputs.shape[1] + 1)
-
-
-def _logits(inputs: Tensor, solution: Tensor) -> Tensor:
-    return functional.linear(inputs, solution[:, :-1].contiguous(), solution[:, -1])

@@ -4,6 +4,7 @@ Features are one flat row an image: each pooled layer in turn, the network's fin
 and then a classifier's own logits. The scoring head that reads them is joined on in ONNX.
 """
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -13,13 +14,14 @@ import torch
 from onnx import helper
 from torch import Tensor, nn
 
-from oodguard.errors import UsageError
+from oodguard.errors import BundleError, UsageError
 from oodguard.images import InputSpec, Pixels
 from oodguard_training.export.guard import EXACT, HALVED, FromPixels, check_graph, checking_batch
 from oodguard_training.export.optimize.token_merging import is_plain_transformer
-from oodguard_training.export.tracing import trace
+from oodguard_training.export.tracing import ExportError, trace, trace_plain
 from oodguard_training.export.transformer import transformer_graph
 from oodguard_training.models.hooks import TappedNetwork
+from oodguard_training.tensors import to_images
 
 FEATURES = "features"
 
@@ -58,17 +60,32 @@ def export_extractor(
 ) -> FeatureExtractor:
     """Export `network`, and check the graph against it on `samples`."""
     served, batch = FromPixels(network), torch.from_numpy(checking_batch(samples))
-    widths = [part.shape[1] for part in network.parts(torch.zeros(2, 3, spec.height, spec.width))]
+    with torch.no_grad():
+        parts = network.parts(to_images(batch))
+    widths, expected = [part.shape[1] for part in parts], torch.cat(parts, 1).float().numpy()
+    if not np.isfinite(expected).all():
+        raise UsageError("The network gives numbers that are not finite.")
+
+    def checked(graph: onnx.ModelProto) -> onnx.ModelProto:
+        # Where two merges nearly tie, torch and the graph may each take another.
+        tolerance = 2 * HALVED if network.merging else EXACT
+        check_graph(graph, spec, batch.numpy(), {FEATURES: expected}, tolerance)
+        return graph
+
+    def exported() -> onnx.ModelProto:
+        if is_plain_transformer(network.model) and network.taps == "detail":
+            shape: list[str | int] = ["batch", sum(widths)]
+            row = helper.make_tensor_value_info(FEATURES, onnx.TensorProto.FLOAT, shape)
+            return checked(transformer_graph(network, spec, row))
+        # Only `trace` folds the arithmetic on shapes that attention needs.
+        if not is_classifier and not any(isinstance(m, nn.Linear) for m in network.modules()):
+            with suppress(ExportError, BundleError):
+                return checked(trace_plain(served, {"pixels": batch[:2]}, [FEATURES]))
+        return checked(trace(served, {"pixels": batch[:2]}, [FEATURES]))
+
     last = network.model.get_submodule(network.last) if network.last else None
-    if is_plain_transformer(network.model) and network.taps == "detail":
-        row = helper.make_tensor_value_info(
-            FEATURES, onnx.TensorProto.FLOAT, ["batch", sum(widths)]
-        )
-        graph = transformer_graph(network, spec, row)
-    else:
-        graph = trace(served, {"pixels": batch[:2]}, [FEATURES])
-    extractor = FeatureExtractor(
-        graph,
+    return FeatureExtractor(
+        exported(),
         spec,
         widths[:-1] if is_classifier else widths,
         logit_count=widths[-1] if is_classifier else 0,
@@ -76,14 +93,6 @@ def export_extractor(
         network=network,
         model_recipe=model_recipe,
     )
-    with torch.no_grad():
-        expected = served(batch).numpy()
-    if not np.isfinite(expected).all():
-        raise UsageError("The network gives numbers that are not finite.")
-    # Where two merges nearly tie, torch and the graph may each take another.
-    tolerance = 2 * HALVED if network.merging else EXACT
-    check_graph(graph, spec, batch.numpy(), {FEATURES: expected}, tolerance)
-    return extractor
 
 
 def _weight_and_bias(layer: nn.Linear | nn.Conv2d) -> tuple[Tensor, Tensor]:

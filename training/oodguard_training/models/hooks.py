@@ -55,7 +55,7 @@ class TappedNetwork(nn.Module):
 
     def parts(self, images: Tensor) -> list[Tensor]:
         seen: dict[str, Tensor] = {}
-        aspect = images.shape[2] / images.shape[3]
+        aspect = int(images.shape[2]) / int(images.shape[3])
 
         def keep(name: str, inputs: tuple[Any, ...], output: Any) -> None:
             if name == self.last:
@@ -144,7 +144,7 @@ def _detail(output: Tensor, aspect: float) -> Tensor:
     if output.ndim == 3:
         return functional.layer_norm(output[:, 0], output.shape[2:])
     maps = _channels_first(output, aspect)
-    channels, *sides = maps.shape[1:]
+    channels, *sides = map(int, maps.shape[1:])  # A tracer gives tensors.
     cells = max(1, min(3, math.isqrt(WIDEST_DETAIL // channels), *sides))
     stride = [side // cells for side in sides]
     kernel = [side - (cells - 1) * step for side, step in zip(sides, stride, strict=True)]

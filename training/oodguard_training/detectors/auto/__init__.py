@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from oodguard_training.detectors.auto.kernel import GaussianProcess, Standardise
 from oodguard_training.detectors.auto.members import Members, Sample
 from oodguard_training.detectors.auto.selection import exact_sample, select
 from oodguard_training.detectors.base import NO_INPUTS, Detector, Features, FitInputs, Needs
@@ -34,12 +35,9 @@ class Auto(Detector):
             self.keep(weights=torch.tensor(mix.weights))
             self._onset = mix.onset
         exact = exact_sample(bank)
-        self.members.fit(exact, outliers, exact=True)
+        self.members.fit(exact, outliers)
         if len(exact.labels) < len(bank.labels):
-            # Only the exact fit knows the scores' spread on fresh photos.
-            centre, scale = self.members.centre, self.members.scale
-            self.members.fit(bank, outliers, exact=False)
-            self.members.keep(centre=centre, scale=scale)
+            self.members.extend(bank, outliers)
         self.members.move_onset(self._onset)
 
     def forward(self, features: Features) -> Tensor:
@@ -49,8 +47,8 @@ class Auto(Detector):
 
 def _mine(bank: Sample, pool: list[Tensor]) -> list[Tensor]:
     """Keep the outliers that look most like the data, past those that may really belong to it."""
-    members = Members(1)
-    members.fit(bank, [pool[-1][:0]], exact=False)
-    variance = torch.cat([members([part])[:, 0] for part in pool[-1].split(ROWS_AT_ONCE)])
+    standardise = Standardise().fit(bank.layers[-1])
+    process = GaussianProcess().fit_projected(standardise(bank.layers[-1]), bank.labels)
+    variance = torch.cat([process(standardise(part))[0] for part in pool[-1].split(ROWS_AT_ONCE)])
     kept = informative_slice(variance, max(1, min(MOST_MINED, len(variance) // 2)), MINING_QUANTILE)
     return [layer[kept] for layer in pool]

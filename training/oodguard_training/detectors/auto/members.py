@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from oodguard_training.detectors.auto.kernel import GaussianProcess, Ridge, Standardise
+from oodguard_training.detectors.auto.kernel import GaussianProcess, Standardise, class_sums, ridge
 from oodguard_training.detectors.base import Fitted
 
 NAMES = ("posterior variance", "best class mean", "outlier regression", "cosine distance")
@@ -43,22 +43,20 @@ class Members(Fitted):
         self.standardise = nn.ModuleList(Standardise() for _ in range(depth))
         self.process = GaussianProcess()
 
-    def fit(self, sample: Sample, outliers: list[Tensor], *, exact: bool) -> Tensor:
+    def fit(self, sample: Sample, outliers: list[Tensor]) -> Tensor:
         """Fit, and return the photos' own `deviations`, each as if its group had been left out."""
-        layers, labels, groups = sample.layers, sample.labels, sample.groups
-        used = layers[-len(self.standardise) :]
-        self.standardise = nn.ModuleList(Standardise().fit(layer) for layer in used)
-        points = self._embed(layers)
-        variance, means = self.process.fit(points, labels, groups, exact=exact)
-        likeness = self._fit_outliers(points, self._embed(outliers), groups)
-        directions, distance = _class_directions(sample)
-        self.keep(class_directions=directions)
+        points, likeness, distance = self._fit_all_but_process(sample, outliers)
+        variance, means = self.process.fit(points, sample.labels, sample.groups)
         scores = torch.stack([variance, -means.amax(1), likeness, distance], dim=1)
         spread = scores.std(0, correction=0)
         # With one class every photo has the same mean, but for what the variance already says.
         informative = (spread > 1e-6) & torch.tensor([True, means.shape[1] > 1, True, True])
         self.keep(centre=scores.mean(0), scale=torch.where(informative, 1 / spread, 0))
         return (scores - self.centre) * self.scale
+
+    def extend(self, sample: Sample, outliers: list[Tensor]) -> None:
+        """Fit on more photos than `fit` can take. The scores' spread stays as that found it."""
+        self.process.fit_projected(self._fit_all_but_process(sample, outliers)[0], sample.labels)
 
     def move_onset(self, onset: float) -> None:
         """Call it once after a fit."""
@@ -77,8 +75,18 @@ class Members(Fitted):
         return (scores - self.centre) * self.scale
 
     def likeliest_class(self, layers: list[Tensor]) -> Tensor:
-        means: Tensor = self.process(self._embed(layers))[1]
-        return means.argmax(1)
+        return self.process.likeliest_class(self._embed(layers))
+
+    def _fit_all_but_process(
+        self, sample: Sample, outliers: list[Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the photos' points, and their left-out likeness to outliers and distance."""
+        used = sample.layers[-len(self.standardise) :]
+        self.standardise = nn.ModuleList(Standardise().fit(layer) for layer in used)
+        points = self._embed(sample.layers)
+        directions, distance = _class_directions(sample)
+        self.keep(class_directions=directions)
+        return points, self._fit_outliers(points, self._embed(outliers), sample.groups), distance
 
     def _embed(self, layers: list[Tensor]) -> Tensor:
         pairs = zip(self.standardise, layers[-len(self.standardise) :], strict=True)
@@ -96,9 +104,9 @@ class Members(Fitted):
         inputs = functional.pad(torch.cat([points, outliers]), (0, 1), value=1)
         is_outlier = (torch.arange(len(inputs)) >= len(points)).float()
         groups = torch.cat([groups, -1 - torch.arange(len(outliers))])
-        ridge = Ridge.solve(inputs, is_outlier[:, None], OUTLIER_PENALTY, groups)
-        self.keep(outlier_weights=ridge.weights[:, 0])
-        return ridge.left_out[: len(points), 0]
+        weights, left_out = ridge(inputs, is_outlier[:, None], OUTLIER_PENALTY, groups)
+        self.keep(outlier_weights=weights[:, 0])
+        return left_out[: len(points), 0]
 
 
 def from_onset(deviations: Tensor, onset: float) -> Tensor:
@@ -125,9 +133,9 @@ def _class_directions(sample: Sample) -> tuple[Tensor, Tensor]:
     Standardising forgets how far away a photo is; its angle to the class means does not.
     """
     points, labels = functional.normalize(sample.layers[-1]), sample.labels
-    sums = functional.one_hot(labels).T.float() @ points
+    sums = class_sums(points, labels)
     directions = functional.normalize(sums).T
     cells = (sample.groups * len(sums) + labels).unique(return_inverse=True)[1]
     own_group = torch.zeros_like(points).index_add_(0, cells, points)[cells]
     without_itself = (points * functional.normalize(sums[labels] - own_group)).sum(1, True)
-    return directions, -(points @ directions).scatter(1, labels[:, None], without_itself).amax(1)
+    return directions, -(points @ directions).scatter_(1, labels[:, None], without_itself).amax(1)

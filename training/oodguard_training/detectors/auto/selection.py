@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from oodguard_training.detectors.auto.kernel import class_sums
 from oodguard_training.detectors.auto.members import NAMES, Members, Sample, from_onset, onsets
 from oodguard_training.detectors.base import LeftOutClass, Selection
 from oodguard_training.detectors.sampling import balanced_sample
@@ -134,7 +135,7 @@ def _reason(chosen: float, best_other_mix: float, best_of_all: float) -> str:
 def _folds(bank: Sample) -> Tensor:
     """Part lookalikes: left out together, neither would show that it can pass for the other."""
     points = functional.normalize(bank.layers[-1])
-    means = functional.one_hot(bank.labels).T.float() @ (points - points.mean(0))
+    means = class_sums(points - points.mean(0), bank.labels)
     directions = functional.normalize(means)
     similarity = (directions @ directions.T).fill_diagonal_(-1)
     members: list[list[int]] = [[] for _ in range(FOLDS)]
@@ -152,7 +153,7 @@ def _folds(bank: Sample) -> Tensor:
 def _leave_out(depth: int, sample: Sample, seen: Tensor, outliers: list[Tensor]) -> _Trial:
     known, unseen, members = sample.take(seen), sample.take(~seen), Members(depth)
     classes, renumbered = known.labels.unique(return_inverse=True)
-    inside = members.fit(replace(known, labels=renumbered), outliers, exact=True)
+    inside = members.fit(replace(known, labels=renumbered), outliers)
     taken_for = classes[members.likeliest_class(unseen.layers)]
     return _Trial(inside, members.deviations(unseen.layers), unseen.labels, taken_for)
 
