@@ -1,6 +1,12 @@
-"""The four attacks of Lee et al. (2018). They aim at the classifier, and know of no detector."""
+"""The four attacks of Lee et al. (2018). They aim at the classifier, and know of no detector.
 
-from collections.abc import Callable
+DeepFool and Carlini-Wagner stop at the decision boundary. The code behind Lee et al.'s tables goes
+far past it, which is much easier to detect, so each also has an `overshot` form that does the same.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -14,6 +20,10 @@ FGSM_STEP = 0.05
 BIM_STEP, BIM_STEPS = 0.01, 6
 DEEPFOOL_STEPS, DEEPFOOL_RIVALS, DEEPFOOL_OVERSHOOT = 5, 9, 1.1
 CW_STEPS, CW_RATE = 100, 0.002
+# Their multiplier is 0.6, and their gradients are divided by the 10 classes.
+LEE_DEEPFOOL_OVERSHOOT = 6.0
+# Their rate is 0.01 standard deviations of a pixel.
+LEE_CW_STEPS, LEE_CW_RATE = 8, 0.0025
 
 
 def fgsm(classify: Classify, images: Tensor, labels: Tensor, step: float = FGSM_STEP) -> Tensor:
@@ -30,14 +40,18 @@ def bim(classify: Classify, images: Tensor, labels: Tensor) -> Tensor:
 
 
 @torch.enable_grad()
-def deepfool(classify: Classify, images: Tensor, labels: Tensor) -> Tensor:
-    """Step just past the nearest linearised boundary, until the label changes."""
+def deepfool(
+    classify: Classify, images: Tensor, labels: Tensor, overshoot: float = DEEPFOOL_OVERSHOOT
+) -> Tensor:
+    """Go `overshoot` times the way to the nearest linearised boundary, until the label changes."""
     points, active = images.clone(), torch.arange(len(images), device=images.device)
     for _ in range(DEEPFOOL_STEPS):
+        with torch.no_grad():  # A fooled image is spared a backward pass for each rival.
+            active = active[classify(points[active]).argmax(1) == labels[active]]
+        if not len(active):
+            break
         current = points[active].requires_grad_()
         logits = classify(current)
-        if not (still := logits.argmax(1) == labels[active]).any():
-            break
         top = logits.topk(min(1 + DEEPFOOL_RIVALS, logits.shape[1])).values
         steps = []
         for gap in (top[:, :1] - top[:, 1:]).unbind(1):
@@ -46,27 +60,60 @@ def deepfool(classify: Classify, images: Tensor, labels: Tensor) -> Tensor:
             steps.append(-(gap.detach().view(-1, 1, 1, 1) + 1e-4) * gradient / length)
         options = torch.stack(steps)
         shortest = options[options.flatten(2).norm(dim=2).argmin(0), torch.arange(len(active))]
-        active = active[still]
-        points[active] = (points[active] + DEEPFOOL_OVERSHOOT * shortest[still]).clamp(0, 1)
+        points[active] = (points[active] + overshoot * shortest).clamp(0, 1)
     return points
 
 
-@torch.enable_grad()
+def overshot_deepfool(classify: Classify, images: Tensor, labels: Tensor) -> Tensor:
+    return deepfool(classify, images, labels, LEE_DEEPFOOL_OVERSHOOT)
+
+
 def carlini_wagner(
     classify: Classify, images: Tensor, labels: Tensor, steps: int = CW_STEPS
 ) -> Tensor:
     """Minimise |x' - x|^2 + max(z_y - z_rival, 0) with Adam; keep the nearest point that fools."""
-    with torch.no_grad():
-        rivals = classify(images).scatter(1, labels[:, None], -torch.inf).argmax(1, keepdim=True)
-    points, best = images.clone().requires_grad_(), images.clone()
-    least = torch.full((len(images),), torch.inf, device=images.device)
-    optimiser = torch.optim.Adam([points], CW_RATE)
-    for _ in range(steps):
-        logits, distance = classify(points), (points - images).square().sum((1, 2, 3))
-        margin = (logits.gather(1, labels[:, None]) - logits.gather(1, rivals))[:, 0]
-        better = (logits.argmax(1) != labels) & (distance < least)
-        best[better], least[better] = points.detach()[better], distance.detach()[better]
-        (points.grad,) = torch.autograd.grad((distance + margin.clamp_min(0)).sum(), points)
-        optimiser.step()
-        points.data.clamp_(0, 1)
+    best, least = images.clone(), torch.full((len(images),), torch.inf, device=images.device)
+    for points, fooled in islice(_descend(classify, images, labels, CW_RATE, pull=1), steps):
+        distance = (points - images).square().sum((1, 2, 3))
+        better = fooled & (distance < least)
+        best[better], least[better] = points[better], distance[better]
     return best
+
+
+def overshot_carlini_wagner(
+    classify: Classify, images: Tensor, labels: Tensor, steps: int = CW_STEPS
+) -> Tensor:
+    """Without the distance term, so that Adam's momentum carries each image past the boundary.
+
+    Lee et al. stop when a whole batch is fooled. Here an image stops at `LEE_CW_STEPS`, or when it
+    is fooled if that is later, and so does not depend on its batch.
+    """
+    found, done = images.clone(), torch.zeros_like(labels, dtype=torch.bool)
+    path = _descend(classify, images, labels, LEE_CW_RATE, pull=0)
+    for points, fooled in islice(path, min(LEE_CW_STEPS, steps), steps + 1):
+        found[fooled & ~done] = points[fooled & ~done]
+        if (done := done | fooled).all():
+            break
+    return found
+
+
+@torch.no_grad()
+def _descend(
+    classify: Classify, images: Tensor, labels: Tensor, rate: float, pull: float
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Adam's points on pull |x' - x|^2 + max(z_y - z_rival, 0), and which of them fool."""
+
+    def margin(pairs: Tensor, points: Tensor) -> Tensor:
+        return -classify(points).gather(1, pairs).diff()[:, 0]
+
+    points, logits = images.clone(), classify(images)
+    rivals = logits.scatter(1, labels[:, None], -torch.inf).argmax(1)
+    pairs, optimiser = torch.stack([labels, rivals], dim=1), torch.optim.Adam([points], rate)
+    while True:
+        yield points, logits.argmax(1) != labels
+        points.grad = 2 * pull * (points - images)
+        # Most steps are spent past the hinge, where no backward pass is needed.
+        if (short := logits.gather(1, pairs).diff()[:, 0] <= 0).any():
+            points.grad[short] += loss_and_gradient(partial(margin, pairs[short]), points[short])[1]
+        optimiser.step()
+        logits = classify(points.clamp_(0, 1))
