@@ -73,6 +73,11 @@ def _check_classes(dataset: Dataset, old: Bundle) -> None:
         return
     if unknown := sorted(set(dataset.classes) - known):
         raise UsageError(f"{dataset.root} has classes that {name} does not know: {listing(unknown)}.")
+    if missing := sorted(known - set(dataset.classes)):
+        raise UsageError(
+            f"{dataset.root} has no photos of {listing(missing)}, so the certified detector would "
+            "reject them. Give photos of every class."
+        )
 
 
 def _split(dataset: Dataset, old: Bundle, promise: BundleConfig) -> Dataset:

@@ -91,6 +91,7 @@ class Layer(nn.Conv2d):
         sums, spread = self(centre), self._conv_forward(radius, self.weight.abs(), None)
         if rounding and self.bias is not None:
             spread = spread + rounding_error(self.weight[0].numel(), self.bias.abs())[:, None, None]
+        sums = sums.to(centre.dtype)  # In bf16, a narrow box's two ends would round to one.
         return Box(sums - spread, sums + spread)
 
 

@@ -72,9 +72,7 @@ def _take_steps(
     recipe, context, steps = feed.recipe, feed.context, left.stop
     shared = context.synchronise(learner)
     # bfloat16 has float32's range, so neither the loss nor an attack's gradient needs scaling.
-    mixed = context.device.type == "cuda" and torch.cuda.is_bf16_supported(
-        including_emulation=False
-    )
+    mixed = _has_bf16(context.device) and (recipe.bf16_on_cpu or context.device.type != "cpu")
     precision = torch.autocast(context.device.type, torch.bfloat16, mixed, cache_enabled=False)
 
     round_steps = min(steps, recipe.round_steps or -(-len(feed.data.pixels) // recipe.batch_size))
@@ -107,6 +105,12 @@ def _take_steps(
             raise UsageError(f"Training diverged by step {step + 1}: lower the learning rate.")
         if context.is_main:
             save_checkpoint(checkpoint, step + 1, learner, optimizers)
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def _seed_round(feed: Feed, first_step: int) -> Draw:

@@ -41,6 +41,7 @@ class Recipe:
     mirror: bool = True
     round_steps: int | None = None  # Between two minings; None is an epoch.
     preparation_images: int = 0  # Shown to the objective before training.
+    bf16_on_cpu: bool = False  # Where the processor has it. A GPU that has it always uses it.
     mining: Mining = Mining()
     attack: TrainingAttack = TrainingAttack()
 
