@@ -36,7 +36,7 @@ class CertifiedScore(nn.Module):
     @torch.no_grad()
     def lower_bound(self, pixels: Pixels, levels: int) -> Tensor:
         """No image within `levels` of each of these scores less in a single-precision graph."""
-        images = torch.from_numpy(pixels).permute(0, 3, 1, 2).double() / LEVELS
+        images = torch.tensor(pixels, dtype=torch.float64).permute(0, 3, 1, 2) / LEVELS
         exact = deepcopy(self).double()
         highest = exact.network.highest(Box.around(images, levels / LEVELS), rounding=True)
         odds = highest.logsumexp(1)

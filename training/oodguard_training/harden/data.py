@@ -10,7 +10,9 @@ import torch
 from oodguard.bundle import Bundle
 from oodguard.calibration import images_needed
 from oodguard.errors import UsageError, listing
+from oodguard.guard import Guard
 from oodguard.images import InputSpec
+from oodguard_training.data.loading import run_graph
 from oodguard_training.data.audit import audit
 from oodguard_training.data.audit.embedding import general_features
 from oodguard_training.data.dataset import Dataset, read_dataset
@@ -39,7 +41,8 @@ class HardeningData:
     identity: list[object]
 
 
-def read_data(old: Bundle, data: Path, config: HardenConfig, promise: BundleConfig) -> HardeningData:
+def read_data(guard: Guard, data: Path, config: HardenConfig, promise: BundleConfig) -> HardeningData:
+    old = guard.bundle
     cache, spec = config.cache or default_cache(), old.manifest.input
     pool = list_pool(config.outliers, config.skip_outliers, None, cache, own=locate(data, cache))
     dataset = read_dataset(
@@ -53,13 +56,14 @@ def read_data(old: Bundle, data: Path, config: HardenConfig, promise: BundleConf
     outliers = read_outliers(pool.outliers, small, dataset, FEWEST_OUTLIERS)
     embed = partial(general_features, spec=spec, device=config.device, cache=cache)
     dataset = _split(audit(dataset, embed, config).apply(dataset, config), old, promise)
+    dataset = _labelled(dataset.in_order(old.manifest.classes), guard)
 
     batches = map(torch.from_numpy, pixel_batches(dataset.train, spec, "Shrinking photos"))
     pixels = np.concatenate([to_pixels(shrink(to_images(batch))) for batch in batches])
     labels, foreign = labels_of(dataset.train), cached_pixels(outliers.fitted, small, cache, "outliers")
     reference = read_photos([photo.entry for photo in outliers.reference], spec, "Held-back outliers")
     return HardeningData(
-        dataset.in_order(old.manifest.classes),
+        dataset,
         TrainingSet(pixels, labels, foreign),
         reference[0],
         [content_key(dataset.train), labels.tolist(), content_key(outliers.fitted)],
@@ -78,6 +82,16 @@ def _check_classes(dataset: Dataset, old: Bundle) -> None:
             f"{dataset.root} has no photos of {listing(missing)}, so the certified detector would "
             "reject them. Give photos of every class."
         )
+
+
+def _labelled(dataset: Dataset, guard: Guard) -> Dataset:
+    """The guard teaches the labels of training photos that have none."""
+    if (labels_of(dataset.train) >= 0).all():
+        return dataset
+    batches = pixel_batches(dataset.train, guard.manifest.input, "Labelling photos")
+    labels = run_graph(guard.engine, batches)["logits"].argmax(1).tolist()
+    pairs = zip(dataset.train, labels, strict=True)
+    return replace(dataset, train=[replace(photo, label=label) for photo, label in pairs])
 
 
 def _split(dataset: Dataset, old: Bundle, promise: BundleConfig) -> Dataset:
