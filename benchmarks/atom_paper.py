@@ -124,7 +124,9 @@ def measure(
 
     def outputs(pixels: Pixels) -> tuple[np.ndarray, Scores]:
         parts = [guard(to_images(part.to(device))) for part in torch.from_numpy(pixels).split(500)]
-        logits, scores = (torch.cat(each).double().cpu().numpy() for each in zip(*parts, strict=True))
+        logits, scores = (
+            torch.cat(each).double().cpu().numpy() for each in zip(*parts, strict=True)
+        )
         return logits, scores
 
     def score(images: Tensor) -> Tensor:

@@ -77,6 +77,8 @@ def test_the_margin_covers_the_graphs_rounding_and_little_more(height, width):
     score.slope.fill_(30)
     score.intercept.fill_(-1000)
     graph = trace(FromPixels(score), {"pixels": torch.from_numpy(pixels[:2])}, ["score"])
-    session = onnxruntime.InferenceSession(graph.SerializeToString(), None, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        graph.SerializeToString(), None, ["CPUExecutionProvider"]
+    )
     margins = session.run(None, {"pixels": pixels})[0] - score.lower_bound(pixels, 0).numpy()
     assert 0 < margins.min() <= margins.max() < 0.1

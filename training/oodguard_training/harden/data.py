@@ -12,11 +12,11 @@ from oodguard.calibration import images_needed
 from oodguard.errors import UsageError, listing
 from oodguard.guard import Guard
 from oodguard.images import InputSpec
-from oodguard_training.data.loading import run_graph
 from oodguard_training.data.audit import audit
 from oodguard_training.data.audit.embedding import general_features
 from oodguard_training.data.dataset import Dataset, read_dataset
 from oodguard_training.data.feature_cache import default_cache
+from oodguard_training.data.loading import run_graph
 from oodguard_training.data.named_sets import locate
 from oodguard_training.data.photos import Photo, labels_of, pixel_batches, read_photos
 from oodguard_training.data.pixel_cache import cached_pixels, content_key
@@ -41,7 +41,9 @@ class HardeningData:
     identity: list[object]
 
 
-def read_data(guard: Guard, data: Path, config: HardenConfig, promise: BundleConfig) -> HardeningData:
+def read_data(
+    guard: Guard, data: Path, config: HardenConfig, promise: BundleConfig
+) -> HardeningData:
     old = guard.bundle
     cache, spec = config.cache or default_cache(), old.manifest.input
     pool = list_pool(config.outliers, config.skip_outliers, None, cache, own=locate(data, cache))
@@ -60,8 +62,13 @@ def read_data(guard: Guard, data: Path, config: HardenConfig, promise: BundleCon
 
     batches = map(torch.from_numpy, pixel_batches(dataset.train, spec, "Shrinking photos"))
     pixels = np.concatenate([to_pixels(shrink(to_images(batch))) for batch in batches])
-    labels, foreign = labels_of(dataset.train), cached_pixels(outliers.fitted, small, cache, "outliers")
-    reference = read_photos([photo.entry for photo in outliers.reference], spec, "Held-back outliers")
+    labels, foreign = (
+        labels_of(dataset.train),
+        cached_pixels(outliers.fitted, small, cache, "outliers"),
+    )
+    reference = read_photos(
+        [photo.entry for photo in outliers.reference], spec, "Held-back outliers"
+    )
     return HardeningData(
         dataset,
         TrainingSet(pixels, labels, foreign),
@@ -76,7 +83,9 @@ def _check_classes(dataset: Dataset, old: Bundle) -> None:
     if len(dataset.classes) == 1 and known.isdisjoint(dataset.classes):
         return
     if unknown := sorted(set(dataset.classes) - known):
-        raise UsageError(f"{dataset.root} has classes that {name} does not know: {listing(unknown)}.")
+        raise UsageError(
+            f"{dataset.root} has classes that {name} does not know: {listing(unknown)}."
+        )
     if missing := sorted(known - set(dataset.classes)):
         raise UsageError(
             f"{dataset.root} has no photos of {listing(missing)}, so the certified detector would "
@@ -108,7 +117,9 @@ def _split(dataset: Dataset, old: Bundle, promise: BundleConfig) -> Dataset:
         for side in (dataset.train, dataset.calibration)
     )
     dataset = replace(dataset, test=[photo for photo in dataset.test if not is_fitted(photo)])
-    if (fresh := len(train) + len(val)) < (fewest := images_needed(promise.reject_rate, promise.confidence)):
+    if (fresh := len(train) + len(val)) < (
+        fewest := images_needed(promise.reject_rate, promise.confidence)
+    ):
         raise UsageError(
             f"γ must come from at least {fewest} photos that {old.manifest.name} was not fitted "
             f"on, and {dataset.root} has {fresh} outside any test split: pass --calibration DIR."

@@ -10,11 +10,11 @@ from oodguard_training.attacks.pgd import LEVELS
 from oodguard_training.harden.config import HardenConfig
 from oodguard_training.models.interval import Box, IntervalNetwork, Shape
 from oodguard_training.objectives.base import Batch, Objective
+from oodguard_training.tensors import torch_device
 from oodguard_training.train.distributed import DistributedContext
 from oodguard_training.train.feed import Feed, TrainingSet
 from oodguard_training.train.loop import Learner, run_training
 from oodguard_training.train.recipe import Mining, Recipe
-from oodguard_training.tensors import torch_device
 
 HIDDEN = (Shape(32, 3, 1, 1, 2), Shape(64, 3, 1, 1, 2), Shape(128, 3, 1, 1, 2), Shape(256, 4))
 BATCH = 64

@@ -81,7 +81,9 @@ class Layer(nn.Conv2d):
         self.shape = shape
 
     def activate(self, sums: Tensor) -> Tensor:
-        return (functional.max_pool2d(sums, self.shape.pool) if self.shape.pool > 1 else sums).relu()
+        return (
+            functional.max_pool2d(sums, self.shape.pool) if self.shape.pool > 1 else sums
+        ).relu()
 
     def bound(self, box: Box, *, rounding: bool) -> Box:
         """Of the sums. With `rounding`, of what single precision can make of them."""

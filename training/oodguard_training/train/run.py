@@ -10,7 +10,6 @@ from torch import nn
 from oodguard.bundle import files
 from oodguard.bundle.writing import check_destination
 from oodguard.calibration.outliers import OUTLIERS
-from oodguard.errors import UsageError
 from oodguard.images import InputSpec
 from oodguard_training.attacks.adversary import TrainingAttack
 from oodguard_training.bundling.draft import SAMPLES, Draft, export_whole
@@ -89,7 +88,9 @@ def read_data(config: TrainConfig, context: DistributedContext = ALONE) -> Train
 
     pixels, labels = cached_pixels(dataset.train, spec, cache, "photos"), labels_of(dataset.train)
     foreign = cached_pixels(outliers.fitted, spec, cache, "outliers") if outliers.fitted else None
-    identity = digest_of([content_key(dataset.train), labels.tolist(), content_key(outliers.fitted)])
+    identity = digest_of(
+        [content_key(dataset.train), labels.tolist(), content_key(outliers.fitted)]
+    )
     training = TrainingSet(pixels, labels, foreign)
     return TrainingData(dataset, spec, training, outliers.reference, identity)
 
