@@ -134,7 +134,7 @@ def test_refusals_name_their_cause(root, config, hardened, tmp_path):
     with pytest.raises(UsageError, match="include the training photos"):
         harden(root / "plain", root / "photos", tmp_path / "out", replace(config, outliers=(root,)))
     shutil.copytree(root / "photos/a", tmp_path / "part/a")
-    with pytest.raises(UsageError, match="no photos of .?b"):
+    with pytest.raises(UsageError, match=r"no photos of .?b"):
         harden(root / "plain", tmp_path / "part", tmp_path / "out", config)
     command = [sys.executable, "-m", "oodguard", "harden", root / "plain", root / "photos"]
     done = subprocess.run([*command, "-o", tmp_path / "out"], capture_output=True, text=True)

@@ -77,6 +77,8 @@ def evaluate(
         )
     guard = Guard.load(bundle, device)
     other = None if against is None else Guard.load(against, device)
+    if Family.STRONG in chosen and is_hardened(guard):
+        chosen = choose_families([*chosen, Family.CERTIFIED])
     if Family.ADVERSARIAL in chosen:
         _require_weights(guard, [Family.ADVERSARIAL])
     effort = effort or EvalConfig()

@@ -111,7 +111,7 @@ def chain(
 
 
 def raise_score(model: onnx.ModelProto, floor: onnx.ModelProto) -> onnx.ModelProto:
-    """Make a guard's `score` the larger of its own and the output of `floor`, on the same pixels."""
+    """Make a guard's `score` the larger of its own and `floor`'s output, on the same pixels."""
     model, floor = _at_one_opset(model, floor)
     graph = compose.add_prefix_graph(model.graph, "in/", rename_inputs=False)
     beside = compose.add_prefix_graph(floor.graph, "floor/", rename_inputs=False)
