@@ -32,7 +32,7 @@ BLUE = (40, 40, 230)
 @pytest.fixture(scope="module", autouse=True)
 def tiny_network():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(training, "HIDDEN", (Shape(8, 4, 4, 0, 2), Shape(16, 4)))
+        patch.setattr(training, "SHAPES", (Shape(8, 4, 4, 0, 2, True), Shape(16, 4), Shape(1, 1)))
         patch.setattr(training, "BATCH", 16)
         yield
 

@@ -16,7 +16,7 @@ from oodguard_training.guards.hardened import CertifiedScore
 from oodguard_training.models.interval import Box, IntervalNetwork, Layer, Shape, shrink
 from oodguard_training.tensors import to_images
 
-SHAPES = [Shape(4, 4, 2, 1), Shape(6, 3, 1, 1, 4), Shape(8, 4), Shape(3, 1)]
+SHAPES = [Shape(4, 4, 2, 1, absolute=True), Shape(6, 3, 1, 1, 4), Shape(8, 4), Shape(1, 1)]
 SIDES = st.sampled_from([16, 32, 45, 64, 100])
 
 

@@ -14,9 +14,6 @@ from oodguard_training.attacks.pgd import LEVELS
 from oodguard_training.guards.base import Stages, TorchGuard
 from oodguard_training.models.interval import Box, IntervalNetwork, Shape, rounding_error
 
-# No standard bounds the error of a runtime's exp and log. Measured ones are under 1e-6.
-ELEMENTARY_ERROR = 1e-4
-
 
 class CertifiedScore(nn.Module):
     """The small network's log-odds of an outlier, on the scale of the guard's own score."""
@@ -31,16 +28,14 @@ class CertifiedScore(nn.Module):
         self.register_buffer("intercept", torch.zeros(()))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.intercept - self.slope * self.network(images).logsumexp(1)
+        return self.intercept - self.slope * self.network(images)
 
     @torch.no_grad()
     def lower_bound(self, pixels: Pixels, levels: int) -> Tensor:
         """No image within `levels` of each of these scores less in a single-precision graph."""
         images = torch.tensor(pixels, dtype=torch.float64).permute(0, 3, 1, 2) / LEVELS
         exact = deepcopy(self).double()
-        highest = exact.network.highest(Box.around(images, levels / LEVELS), rounding=True)
-        odds = highest.logsumexp(1)
-        odds = odds + ELEMENTARY_ERROR * (1 + odds.abs())
+        odds = exact.network.highest(Box.around(images, levels / LEVELS), rounding=True)
         margin = rounding_error(2, exact.intercept.abs() + exact.slope * odds.abs())
         return exact.intercept - exact.slope * odds - margin
 

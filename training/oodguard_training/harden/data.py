@@ -10,13 +10,11 @@ import torch
 from oodguard.bundle import Bundle
 from oodguard.calibration import images_needed
 from oodguard.errors import UsageError, listing
-from oodguard.guard import Guard
 from oodguard.images import InputSpec
 from oodguard_training.data.audit import audit
 from oodguard_training.data.audit.embedding import general_features
 from oodguard_training.data.dataset import Dataset, read_dataset
 from oodguard_training.data.feature_cache import default_cache
-from oodguard_training.data.loading import run_graph
 from oodguard_training.data.named_sets import locate
 from oodguard_training.data.photos import Photo, labels_of, pixel_batches, read_photos
 from oodguard_training.data.pixel_cache import cached_pixels, content_key
@@ -42,9 +40,8 @@ class HardeningData:
 
 
 def read_data(
-    guard: Guard, data: Path, config: HardenConfig, promise: BundleConfig
+    old: Bundle, data: Path, config: HardenConfig, promise: BundleConfig
 ) -> HardeningData:
-    old = guard.bundle
     cache, spec = config.cache or default_cache(), old.manifest.input
     pool = list_pool(config.outliers, config.skip_outliers, None, cache, own=locate(data, cache))
     dataset = read_dataset(
@@ -58,7 +55,7 @@ def read_data(
     outliers = read_outliers(pool.outliers, small, dataset, FEWEST_OUTLIERS)
     embed = partial(general_features, spec=spec, device=config.device, cache=cache)
     dataset = _split(audit(dataset, embed, config).apply(dataset, config), old, promise)
-    dataset = _labelled(dataset.in_order(old.manifest.classes), guard)
+    dataset = dataset.in_order(old.manifest.classes)
 
     batches = map(torch.from_numpy, pixel_batches(dataset.train, spec, "Shrinking photos"))
     pixels = np.concatenate([to_pixels(shrink(to_images(batch))) for batch in batches])
@@ -73,7 +70,7 @@ def read_data(
         dataset,
         TrainingSet(pixels, labels, foreign),
         reference[0],
-        [content_key(dataset.train), labels.tolist(), content_key(outliers.fitted)],
+        [content_key(dataset.train), content_key(outliers.fitted)],
     )
 
 
@@ -91,16 +88,6 @@ def _check_classes(dataset: Dataset, old: Bundle) -> None:
             f"{dataset.root} has no photos of {listing(missing)}, so the certified detector would "
             "reject them. Give photos of every class."
         )
-
-
-def _labelled(dataset: Dataset, guard: Guard) -> Dataset:
-    """The guard teaches the labels of training photos that have none."""
-    if (labels_of(dataset.train) >= 0).all():
-        return dataset
-    batches = pixel_batches(dataset.train, guard.manifest.input, "Labelling photos")
-    labels = run_graph(guard.engine, batches)["logits"].argmax(1).tolist()
-    pairs = zip(dataset.train, labels, strict=True)
-    return replace(dataset, train=[replace(photo, label=label) for photo, label in pairs])
 
 
 def _split(dataset: Dataset, old: Bundle, promise: BundleConfig) -> Dataset:

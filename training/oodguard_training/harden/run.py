@@ -50,7 +50,7 @@ def harden(bundle: Folder, data: Folder, output: Folder, config: HardenConfig) -
             "was made from."
         )
     promise = _promise_of(guard.bundle, config)
-    loaded = read_data(guard, Path(data), config, promise)
+    loaded = read_data(guard.bundle, Path(data), config, promise)
     recipe = hardening_recipe(config, len(loaded.training.pixels))
     identity = [asdict(recipe), config.radius, config.seed, loaded.identity]
     checkpoint = checkpoint_path(output, config.checkpoints, "certified", identity)

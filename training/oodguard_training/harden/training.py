@@ -16,42 +16,43 @@ from oodguard_training.train.feed import Feed, TrainingSet
 from oodguard_training.train.loop import Learner, run_training
 from oodguard_training.train.recipe import Mining, Recipe
 
-HIDDEN = (Shape(32, 3, 1, 1, 2), Shape(64, 3, 1, 1, 2), Shape(128, 3, 1, 1, 2), Shape(256, 4))
+SHAPES = (Shape(48, 4, 2, 1, 2, absolute=True), Shape(128, 3, 1, 1, 2), Shape(192, 4), Shape(1, 1))
 BATCH = 64
-RAMP = 0.3  # The share of the run over which the radius grows from 0.
+RAMP = 0.15  # The share of the run over which the radius grows from 0.
 
 
 class Certified(Objective):
-    """ATOM's loss, with the reject class's logit fixed at 0 and a bound in place of the attack."""
+    """The logistic loss of inliers against outliers, with a bound in place of ATOM's attack."""
 
-    def __init__(self, classes: int, radius: float) -> None:
-        super().__init__(classes)
+    def __init__(self, radius: float) -> None:
+        super().__init__(1)
         self.radius = radius
 
     def loss(self, network: nn.Module, batch: Batch, outlier_weight: float) -> Tensor:
         if not isinstance(network, IntervalNetwork):
             raise TypeError("Only an interval network gives a bound.")
-        logits = functional.pad(network(batch.inliers), (0, 1))
+        accepting = functional.softplus(-network(batch.inliers)).mean()
         box = Box.around(batch.outliers, self.radius * min(1, batch.progress / RAMP))
-        rejecting = functional.softplus(-self.score(network.highest(box))).mean()
-        return functional.cross_entropy(logits, batch.labels) + outlier_weight * rejecting
+        return accepting + outlier_weight * functional.softplus(network.highest(box)).mean()
 
     def score(self, outputs: Tensor) -> Tensor:
-        return -outputs.logsumexp(1)
+        return -outputs
 
 
 def hardening_recipe(config: HardenConfig, photos: int) -> Recipe:
     return Recipe(
         epochs=(config.steps - 0.5) * BATCH / photos,  # A recipe rounds its steps up.
         batch_size=BATCH,
-        outliers=BATCH,
+        outliers=BATCH * 3 // 4,
+        outlier_weight=0.3,
         optimizer="muon",
-        learning_rate=0.02,
+        learning_rate=0.03,
         weight_decay=0.02,
         schedule="linear",
+        augmentation="light",
         mirror=config.mirror,
         round_steps=32,
-        mining=Mining(3, 0.0),
+        mining=Mining(2, 0.0),
         bf16_on_cpu=True,
     )
 
@@ -60,10 +61,9 @@ def train_certified(
     data: TrainingSet, recipe: Recipe, config: HardenConfig, checkpoint: Path
 ) -> IntervalNetwork:
     """Train, or go on from the checkpoint. The network comes back frozen, on the CPU."""
-    classes = int(data.labels.max()) + 1
     torch.manual_seed(config.seed)
-    network = IntervalNetwork([*HIDDEN, Shape(classes, 1)])
+    network = IntervalNetwork(SHAPES)
     feed = Feed(data, recipe, DistributedContext(torch_device(config.device)), config.seed)
-    learner = Learner(network, Certified(classes, config.radius / LEVELS))
+    learner = Learner(network, Certified(config.radius / LEVELS))
     run_training(learner, feed, checkpoint, "Training the certified detector")
     return network.cpu().requires_grad_(False)

@@ -66,13 +66,18 @@ def shrink(images: Tensor) -> Tensor:
 
 
 class Shape(NamedTuple):
-    """Of one convolution. `pool` is the side of the maximum that follows it."""
+    """Of one convolution. `pool` is the side of the maximum that follows it.
+
+    An `absolute` layer takes the size of each sum where the others take ReLU, so that one filter
+    finds an edge of either sign.
+    """
 
     outputs: int
     kernel: int
     stride: int = 1
     padding: int = 0
     pool: int = 1
+    absolute: bool = False
 
 
 class Layer(nn.Conv2d):
@@ -81,12 +86,14 @@ class Layer(nn.Conv2d):
         self.shape = shape
 
     def activate(self, sums: Tensor) -> Tensor:
-        return (
-            functional.max_pool2d(sums, self.shape.pool) if self.shape.pool > 1 else sums
-        ).relu()
+        return self.pooled(sums.abs() if self.shape.absolute else sums)
+
+    def pooled(self, sums: Tensor) -> Tensor:
+        pool = self.shape.pool
+        return (functional.max_pool2d(sums, pool) if pool > 1 else sums).relu()
 
     def bound(self, box: Box, *, rounding: bool) -> Box:
-        """Of the sums. With `rounding`, of what single precision can make of them."""
+        """Of what `pooled` takes. With `rounding`, of what single precision can make of them."""
         centre, radius = box.centre, box.radius
         if rounding:
             radius = radius + rounding_error(self.weight[0].numel(), centre.abs() + radius)
@@ -94,11 +101,12 @@ class Layer(nn.Conv2d):
         if rounding and self.bias is not None:
             spread = spread + rounding_error(self.weight[0].numel(), self.bias.abs())[:, None, None]
         sums = sums.to(centre.dtype)  # In bf16, a narrow box's two ends would round to one.
+        sums = sums.abs() if self.shape.absolute else sums
         return Box(sums - spread, sums + spread)
 
 
 class IntervalNetwork(nn.Module):
-    """Images in [0, 1], of any size, to each class's log-odds against being an outlier."""
+    """Images in [0, 1], of any size, to the log-odds against being an outlier."""
 
     def __init__(self, shapes: Sequence[Shape]) -> None:
         super().__init__()
@@ -111,11 +119,11 @@ class IntervalNetwork(nn.Module):
         maps = _centred(shrink(images))
         for layer in hidden:
             maps = layer.activate(layer(maps))
-        outputs: Tensor = last(maps).flatten(1).float()
+        outputs: Tensor = last(maps).flatten().float()
         return outputs
 
     def highest(self, box: Box, *, rounding: bool = False) -> Tensor:
-        """What no image in the box can bring each output above."""
+        """What no image in the box can bring the output above."""
         *hidden, last = self._layers()
         height, width = box.low.shape[2:]
         box = box.through(shrink)
@@ -124,8 +132,8 @@ class IntervalNetwork(nn.Module):
             box = box.widened(rounding_error(window + height + width, torch.ones(())))
         box = box.through(_centred)
         for layer in hidden:
-            box = layer.bound(box, rounding=rounding).through(layer.activate)
-        return last.bound(box, rounding=rounding).high.flatten(1)
+            box = layer.bound(box, rounding=rounding).through(layer.pooled)
+        return last.bound(box, rounding=rounding).high.flatten()
 
     def _layers(self) -> list[Layer]:
         return [layer for layer in self.layers if isinstance(layer, Layer)]

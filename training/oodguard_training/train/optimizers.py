@@ -61,8 +61,9 @@ def build_optimizers(network: nn.Module, objective: nn.Module, recipe: Recipe) -
         groups = _by_depth(network, recipe.layer_decay, decay) if recipe.layer_decay else weights
         optimizers = [AdamW(groups, rate, weight_decay=decay, fused=True)]
     else:
-        filters = [weight for weight in weights if weight.ndim == 4]
-        others = [weight for weight in weights if weight.ndim != 4]
+        # A single filter has no others to be orthogonal to.
+        filters = [weight for weight in weights if weight.ndim == 4 and len(weight) > 1]
+        others = [weight for weight in weights if weight.ndim != 4 or len(weight) == 1]
         optimizers = [AdamW(others, rate / 4, weight_decay=decay)]
         if filters:
             optimizers.append(Muon(filters, rate, decay))

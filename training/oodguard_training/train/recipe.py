@@ -34,7 +34,7 @@ class Recipe:
     layer_decay: float | None = None  # AdamW's rate in each layer, as a share of the next one's.
     weight_decay: float = 1e-4
     schedule: Literal["steps", "linear"] = "steps"
-    augmentation: Literal["crop", "varied"] = "crop"
+    augmentation: Literal["crop", "light", "varied"] = "crop"
     redrawn: float = 0.0  # About this share of the outliers become patterns and drawings.
     corrupted: float = 0.3  # The share of the outliers, under the varied augmentation.
     side: int | None = None  # Larger photos are shrunk to this before anything else.

@@ -50,6 +50,8 @@ def augment(images: Tensor, recipe: Settings, draw: Draw) -> Tensor:
         return shift(images, draw, padding="constant")
     images = _sometimes(0.4, lambda chosen: _resample(chosen, draw), images, draw)
     images = shift(images, draw, padding="reflect")
+    if recipe.augmentation == "light":
+        return _relight(images, draw).clamp(0, 1)
     images = _sometimes(0.8, lambda chosen: _refocus(chosen, draw), images, draw)
     images = _sometimes(0.5, lambda chosen: _relight(chosen, draw), images, draw)
     return _sometimes(0.1, lambda chosen: _compress(chosen, draw), images, draw)
@@ -57,7 +59,7 @@ def augment(images: Tensor, recipe: Settings, draw: Draw) -> Tensor:
 
 def augment_outliers(images: Tensor, recipe: Settings, draw: Draw) -> Tensor:
     """`augment`, and the changes that only an outlier can take and keep its label."""
-    if recipe.augmentation == "crop":
+    if recipe.augmentation != "varied":
         return augment(images, recipe, draw)
     for redraw in REDRAWINGS if recipe.redrawn else ():
         share = recipe.redrawn / len(REDRAWINGS)
