@@ -117,3 +117,13 @@ def _descend(
             points.grad[short] += loss_and_gradient(partial(margin, pairs[short]), points[short])[1]
         optimiser.step()
         logits = classify(points.clamp_(0, 1))
+
+
+ATTACKS: dict[str, Callable[..., Tensor]] = {
+    "FGSM": fgsm,
+    "BIM": bim,
+    "DeepFool": deepfool,
+    "CW": carlini_wagner,
+    "DeepFool, overshot": overshot_deepfool,
+    "CW, overshot": overshot_carlini_wagner,
+}

@@ -108,6 +108,12 @@ def adversarial(
     )
 
 
+def noisy_copies(images: Tensor, attacked: Tensor) -> Tensor:
+    """Gaussian noise as large as the attack, so that a detector must see more than a change."""
+    size = (attacked - images).square().mean((1, 2, 3), keepdim=True).sqrt()
+    return (images + size * torch.randn_like(images)).clamp(0, 1)
+
+
 def _labelled(images: ImageSet, classes: Sequence[str]) -> list[tuple[Path, int]]:
     photos = [(p, classes.index(name)) for p in images.paths if (name := images.class_of(p))]
     if len(photos) < 4 * FEWEST_TRIPLES_A_HALF or len(classes) < 2:
@@ -126,9 +132,7 @@ def _collect(
     counted, measured = [], []
     for images, labels in batches:
         attacked = attack(images, labels)
-        # Noise as large as the attack, so that a detector must see more than a change.
-        size = (attacked - images).square().mean((1, 2, 3), keepdim=True).sqrt()
-        triple = (images, (images + size * torch.randn_like(images)).clamp(0, 1), attacked)
+        triple = (images, noisy_copies(images, attacked), attacked)
         clean, noisy, resisted = (classify(each).argmax(1) == labels for each in triple)
         counted.append((clean & noisy & ~resisted).cpu())
         measured.append([scores(each) for each in triple])
