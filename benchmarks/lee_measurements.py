@@ -104,7 +104,6 @@ class Measurements:
         for start in range(part.start, part.stop, CHUNK):
             file = self.cache / name / f"{start}.pt"
             if not file.exists():
-                file.parent.mkdir(parents=True, exist_ok=True)
                 with replacing(file) as draft:
                     torch.save(compute(slice(start, start + CHUNK)), draft)
             chunks.append(torch.load(file, weights_only=True))

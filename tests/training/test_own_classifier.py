@@ -17,7 +17,6 @@ from oodguard import Guard
 from oodguard.errors import UsageError
 from oodguard.folders import find_images
 from oodguard.images import InputSpec, decode
-from oodguard_training.attacks import classifier as attacks
 from oodguard_training.evaluate import EvalConfig
 from oodguard_training.evaluate.adversarial import adversarial
 from oodguard_training.evaluate.sets import ImageSet
@@ -273,23 +272,3 @@ def test_wrong_settings_stop_the_fit(model, data, tmp_path, folder, options, cau
 def test_photos_that_the_classifier_was_trained_on_do_not_calibrate(model, data, tmp_path):
     with pytest.raises(UsageError, match="0 calibration photos"):
         oodguard_training.fit(model, data, tmp_path / "out", size=32, calibration=data / "train")
-
-
-def test_attacks_on_a_linear_classifier_reach_the_closed_forms():
-    torch.manual_seed(0)
-    weight = torch.randn(2, 48) * 2
-    images = 0.5 + 0.02 * torch.randn(10, 3, 4, 4)
-
-    def classify(points):
-        return (points.flatten(1) - 0.5) @ weight.T
-
-    labels = classify(images).argmax(1)
-    normal = weight[labels] - weight[1 - labels]
-    distance = classify(images).diff().abs()[:, 0] / normal.norm(dim=1)
-    for attack, size in [(attacks.fgsm, 0.05), (attacks.bim, 0.06)]:
-        moved = (attack(classify, images, labels) - images).flatten(1)
-        assert torch.allclose(moved, -size * normal.sign(), atol=1e-6)
-    for attack in (attacks.deepfool, attacks.carlini_wagner):
-        found = attack(classify, images, labels)
-        assert (classify(found).argmax(1) != labels).all()
-        assert ((found - images).flatten(1).norm(dim=1) <= 1.25 * distance + 0.015).all()

@@ -72,7 +72,7 @@ def carlini_wagner(
     classify: Classify, images: Tensor, labels: Tensor, steps: int = CW_STEPS
 ) -> Tensor:
     """Minimise |x' - x|^2 + max(z_y - z_rival, 0) with Adam; keep the nearest point that fools."""
-    best, least = images.clone(), torch.full((len(images),), torch.inf, device=images.device)
+    best, least = images.clone(), images.new_full((len(images),), torch.inf)
     for points, fooled in islice(_descend(classify, images, labels, CW_RATE, pull=1), steps):
         distance = (points - images).square().sum((1, 2, 3))
         better = fooled & (distance < least)
