@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmarks.papers import LAYERS, load_network, sample
 from oodguard.atomic import replacing
-from oodguard_training.attacks.classifier import ATTACKS
+from oodguard_training.attacks.classifier import attacks_by_name
 from oodguard_training.detectors.base import descent_direction
 from oodguard_training.detectors.mahalanobis_ensemble import MahalanobisEnsemble
 from oodguard_training.detectors.mahalanobis_preprocessed import STEPS
@@ -38,7 +38,7 @@ class Measurements:
         clean, (noise, _, attack) = self.clean[part], name.rpartition("/")
 
         def attack_chunk(chunk: slice) -> Tensor:
-            return ATTACKS[attack](self._logits, self.clean[chunk], self.labels[chunk])
+            return attacks_by_name()[attack](self._logits, self.clean[chunk], self.labels[chunk])
 
         attacked = self._cached(f"images/{attack}", part, attack_chunk)
         torch.manual_seed(part.start)

@@ -8,6 +8,7 @@ from torch import nn
 from oodguard_training.attacks import classifier as attacks
 
 CLASSES = 10
+ATTACKS = attacks.attacks_by_name(cw_steps=20)
 
 
 @pytest.fixture(params=range(3))
@@ -86,16 +87,16 @@ def test_overshot_cw_is_the_first_point_that_fools_from_the_eighth_on(case):
         assert torch.allclose(ours, path[7:][classify(path[7:]).argmax(1) != label][0])
 
 
-@pytest.mark.parametrize("name", attacks.ATTACKS)
+@pytest.mark.parametrize("name", ATTACKS)
 def test_an_attack_stays_in_range_leaves_its_input_and_ignores_its_batch(case, name):
     classify, images, _ = case
     images[:, 0, :2] = torch.tensor([0.0, 1.0])[:, None]
     labels, before = classify(images).argmax(1), images.clone()
     labels[0] = (labels[0] + 1) % CLASSES  # One is misclassified from the start.
-    found = attacks.ATTACKS[name](classify, images, labels)
+    found = ATTACKS[name](classify, images, labels)
     assert torch.equal(images, before)
     assert 0 <= found.min() < found.max() <= 1
-    assert torch.allclose(found[3:4], attacks.ATTACKS[name](classify, images[3:4], labels[3:4]))
+    assert torch.allclose(found[3:4], ATTACKS[name](classify, images[3:4], labels[3:4]))
 
 
 def test_attacks_on_a_linear_classifier_reach_the_closed_forms():

@@ -203,7 +203,8 @@ def test_an_architecture_with_weights_from_the_command_line(data, tmp_path):
     assert "Mahalanobis, unknown" in result.stdout, result.stderr
     assert "Mahalanobis, unknown" in (tmp_path / "report.html").read_text()
     rows = json.loads((tmp_path / "figures.json").read_text())["adversarial"]
-    assert [row["attack"] for row in rows] == ["FGSM", "BIM", "DeepFool", "CW"]
+    overshot = ["DeepFool, overshot", "CW, overshot"]
+    assert [row["attack"] for row in rows] == ["FGSM", "BIM", "DeepFool", "CW", *overshot]
 
 
 def test_the_adversarial_family_tells_fgsm_from_noise_and_counts_only_fooled_photos(tmp_path):
@@ -224,12 +225,14 @@ def test_the_adversarial_family_tells_fgsm_from_noise_and_counts_only_fooled_pho
     write_classes(tmp_path, {"a": 60, "b": 6})  # The photos of b are misclassified as they are.
     photos, effort = ImageSet.draw("id", tmp_path, EvalConfig()), EvalConfig(steps=1)
     rows = adversarial(Dots(), SPEC, ["a", "b"], photos, photos, effort, torch.device("cpu"))
-    fgsm, bim, _, cw = rows
+    fgsm, bim, deepfool, cw, overshot, _ = rows
     assert (fgsm.triples, bim.triples, cw.triples) == (60, 60, 0)
     assert (fgsm.auroc["mahalanobis_known"], bim.auroc["mahalanobis_unknown"]) == (1, 1)
     assert fgsm.auroc["lid_known"] > 0.95
     assert fgsm.auroc["bundle"] == 0
     assert set(cw.auroc.values()) == {None}
+    assert (deepfool.triples, overshot.triples) == (60, 60)
+    assert overshot.auroc["mahalanobis_known"] == 1
 
 
 def test_weights_are_refused_where_they_would_be_ignored(model, data, tmp_path):

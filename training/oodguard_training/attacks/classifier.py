@@ -15,15 +15,28 @@ from torch.nn import functional
 from oodguard_training.attacks.apgd import loss_and_gradient
 
 Classify = Callable[[Tensor], Tensor]
+ClassifierAttack = Callable[[Classify, Tensor, Tensor], Tensor]
 
 FGSM_STEP = 0.05
 BIM_STEP, BIM_STEPS = 0.01, 6
 DEEPFOOL_STEPS, DEEPFOOL_RIVALS, DEEPFOOL_OVERSHOOT = 5, 9, 1.1
 CW_STEPS, CW_RATE = 100, 0.002
-# Their multiplier is 0.6, and their gradients are divided by the 10 classes.
+# Their multiplier for a CIFAR-10 DenseNet is 0.6, and their gradients are divided by the 10 classes.
 LEE_DEEPFOOL_OVERSHOOT = 6.0
-# Their rate is 0.01 standard deviations of a pixel.
+# Their rate is 0.01 standard deviations of a pixel. On a CIFAR-10 DenseNet, the slowest image of
+# a batch as large as theirs took 7 steps.
 LEE_CW_STEPS, LEE_CW_RATE = 8, 0.0025
+
+
+def attacks_by_name(cw_steps: int = CW_STEPS) -> dict[str, ClassifierAttack]:
+    return {
+        "FGSM": fgsm,
+        "BIM": bim,
+        "DeepFool": deepfool,
+        "CW": partial(carlini_wagner, steps=cw_steps),
+        "DeepFool, overshot": overshot_deepfool,
+        "CW, overshot": partial(overshot_carlini_wagner, steps=cw_steps),
+    }
 
 
 def fgsm(classify: Classify, images: Tensor, labels: Tensor, step: float = FGSM_STEP) -> Tensor:
@@ -85,8 +98,9 @@ def overshot_carlini_wagner(
 ) -> Tensor:
     """Without the distance term, so that Adam's momentum carries each image past the boundary.
 
-    Lee et al. stop when a whole batch is fooled. Here an image stops at `LEE_CW_STEPS`, or when it
-    is fooled if that is later, and so does not depend on its batch.
+    Lee et al.'s code has the term, but x' and x share their memory there, so it is always zero. It
+    stops one step after a whole batch is past the hinge. Here an image stops at `LEE_CW_STEPS`, or
+    when it is fooled if that is later, and so does not depend on its batch.
     """
     found, done = images.clone(), torch.zeros_like(labels, dtype=torch.bool)
     path = _descend(classify, images, labels, LEE_CW_RATE, pull=0)
@@ -117,13 +131,3 @@ def _descend(
             points.grad[short] += loss_and_gradient(partial(margin, pairs[short]), points[short])[1]
         optimiser.step()
         logits = classify(points.clamp_(0, 1))
-
-
-ATTACKS: dict[str, Callable[..., Tensor]] = {
-    "FGSM": fgsm,
-    "BIM": bim,
-    "DeepFool": deepfool,
-    "CW": carlini_wagner,
-    "DeepFool, overshot": overshot_deepfool,
-    "CW, overshot": overshot_carlini_wagner,
-}

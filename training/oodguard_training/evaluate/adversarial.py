@@ -17,7 +17,7 @@ from torch import Tensor
 
 from oodguard.errors import UsageError
 from oodguard.images import InputSpec, decode
-from oodguard_training.attacks.classifier import bim, carlini_wagner, deepfool, fgsm
+from oodguard_training.attacks.classifier import attacks_by_name
 from oodguard_training.detectors.layer_ensemble import LayerEnsemble
 from oodguard_training.detectors.lid import LocalIntrinsicDimensionality
 from oodguard_training.detectors.mahalanobis_ensemble import MahalanobisEnsemble
@@ -94,13 +94,12 @@ def adversarial(
         by_layer = {name: detector.layer_scores(seen) for name, detector in detectors.items()}
         return by_layer | {"bundle": guard(images)[1].cpu()}
 
-    cw = partial(carlini_wagner, steps=2 * effort.steps)
     torch.manual_seed(effort.seed)
     triples = {
         name: _collect(
             partial(attack, guard.logits), guard.logits, scores, batches(attacked[:count], name)
         )
-        for name, attack in (("FGSM", fgsm), ("BIM", bim), ("DeepFool", deepfool), ("CW", cw))
+        for name, attack in attacks_by_name(cw_steps=2 * effort.steps).items()
     }
     return tuple(
         AttackRow(name, len(own.photos), _areas(detectors, own, triples["FGSM"]), stages.names)
