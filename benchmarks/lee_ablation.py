@@ -7,7 +7,7 @@ resumed or extended. Empty the cache when the checkpoint or an attack changes.
 """
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,16 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.lee_measurements import Measurements
-from oodguard_training.detectors.gaussians import Gaussians
-from oodguard_training.detectors.lid import LocalIntrinsicDimensionality
-from oodguard_training.detectors.mahalanobis import NearestMean
+from benchmarks.lee_measurements import MOST_REFERENCE_PHOTOS, Measurements
+from oodguard_training.detectors.layer_ensemble import LayerEnsemble
+from oodguard_training.detectors.lid import NEIGHBOUR_GRID, NEIGHBOURS, LocalIntrinsicDimensionality
 from oodguard_training.detectors.mahalanobis_preprocessed import STEPS
-from oodguard_training.detectors.tuning import LayerRegression
-from oodguard_training.metrics import auroc
+from oodguard_training.evaluate.adversarial import REFERENCE_PHOTOS, tuned_scores
 
-SPLITS = 20
-LEE_BATCH, LEE_NEIGHBOURS = 100, range(10, 100, 10)
+SPLITS = 10
+LEE_BATCH = 100
 
 
 @dataclass(frozen=True)
@@ -42,19 +40,6 @@ class Figure:
         return Figure(self.placements - other.placements)
 
 
-def regression(scores: Tensor) -> Callable[[Tensor], Tensor]:
-    """Fit on scores [3, triples, layers], of which the third are the attacked images'."""
-    is_attacked = (torch.arange(3) == 2).repeat_interleave(scores.shape[1])
-    fitted = LayerRegression().fit(scores.flatten(0, 1), is_attacked)
-    return lambda others: fitted(others.flatten(0, 1)).view(3, -1)
-
-
-def best_candidate(scores: Tensor) -> int:
-    """As in the paper, one half fits each candidate's regression and the other chooses."""
-    trials = (regression(each[:, ::2])(each[:, 1::2]) for each in scores.unbind(2))
-    return int(np.argmax([auroc(joined[:2], joined[2]) for joined in trials]))
-
-
 def held_out(scores: Tensor, tuning: int | None = None) -> Figure:
     """Tune on half of scores [3, triples, candidates, layers], or on `tuning` triples of that half.
 
@@ -64,9 +49,7 @@ def held_out(scores: Tensor, tuning: int | None = None) -> Figure:
     for seed in range(SPLITS):
         order = torch.randperm(scores.shape[1], generator=torch.Generator().manual_seed(seed))
         for tuned, tested in ((order[::2], order[1::2]), (order[1::2], order[::2])):
-            known = scores[:, tuned[:tuning]]
-            choice = best_candidate(known) if scores.shape[2] > 1 else 0
-            joined = regression(known[:, :, choice])(scores[:, tested, choice])
+            joined = tuned_scores(scores[:, tuned[:tuning]], scores[:, tested])
             wins = ((joined[2, :, None, None] - joined[:2]).sign() + 1) / 2
             placements[:, tested] += np.stack([wins.mean((1, 2)), wins.mean((0, 1))]) / SPLITS
     return Figure(placements)
@@ -79,13 +62,10 @@ def lid_within_batches(layer: Tensor) -> Tensor:
     """
     found = []
     for batch in layer.double().tensor_split(max(1, round(layer.shape[1] / LEE_BATCH)), dim=1):
-        found.append(lid_by_k(torch.cdist(batch, batch[:1]).sort().values[..., 1:]))
-    return torch.cat(found, dim=1)
-
-
-def lid_by_k(ascending: Tensor) -> Tensor:
-    nearest = (ascending[..., :k] for k in LEE_NEIGHBOURS)
-    return torch.stack([-1 / (r / r[..., -1:]).log().mean(-1) for r in nearest], dim=-1).float()
+        distances = torch.cdist(batch, batch[:1]).sort().values[..., 1:]
+        nearest = (distances[..., :k] for k in NEIGHBOUR_GRID)
+        found.append(torch.stack([-1 / (r / r[..., -1:]).log().mean(2) for r in nearest], dim=2))
+    return torch.cat(found, dim=1).float()
 
 
 class Triples:
@@ -100,10 +80,9 @@ class Triples:
         self.kept = clean & noisy & ~resisted
         self.layers, self.logits = [each[:, self.kept] for each in layers], logits[:, self.kept]
 
-    def scores(self, by_layer) -> Tensor:
-        pairs = zip(by_layer, self.layers, strict=True)
-        scores = torch.stack([measure(layer.flatten(0, 1)) for measure, layer in pairs], dim=1)
-        return scores.view(3, -1, 1, len(self.layers))
+    def scores(self, detector: LayerEnsemble) -> Tensor:
+        layers = [layer.flatten(0, 1) for layer in self.layers]
+        return detector.candidate_scores(layers).unflatten(0, (3, -1))
 
     def stepped(self) -> Tensor:
         scores = [self.measured.stepped(name, self.photos) for name in self.sets]
@@ -124,33 +103,33 @@ def column(measured: Measurements, attack: str, photos: int, stepped: int) -> It
     yield "Median change, RMS in 1/255", f"{ours.median_change():.1f}"
     yield "Median confidence, %", f"{100 * ours.logits[2].softmax(1).amax(1).median():.2f}"
 
-    shrunk = measured.mahalanobis.by_layer
-    yield "Mahalanobis", (base := held_out(ours.scores(shrunk)))
-    yield "... regression on 20 triples, change", held_out(ours.scores(shrunk), 20) - base
-    yield "... regression on 40 triples, change", held_out(ours.scores(shrunk), 40) - base
-    yield "Mahalanobis, Lee's noise", (base := held_out(theirs.scores(shrunk)))
-    gaussians = (Gaussians.of(layer, measured.train_labels) for layer in measured.reference)
-    unshrunk = [NearestMean().fit(each.means, each.covariance) for each in gaussians]
-    yield "... no shrinkage, change", held_out(theirs.scores(unshrunk)) - base
+    scores = ours.scores(measured.mahalanobis)
+    yield "Mahalanobis", (base := held_out(scores))
+    yield "... regression on 20 triples, change", held_out(scores, 20) - base
+    yield "... regression on 40 triples, change", held_out(scores, 40) - base
+    yield "Mahalanobis, Lee's noise", (base := held_out(theirs.scores(measured.mahalanobis)))
+    for count in (REFERENCE_PHOTOS, MOST_REFERENCE_PHOTOS):
+        unshrunk = held_out(theirs.scores(measured.unshrunk(count)))
+        yield f"... no shrinkage and {count} reference photos, change", unshrunk - base
+    yield "Mahalanobis, Lee's noise and the last of these", unshrunk
 
     scores = Triples(measured, attack, "lee-noise", min(photos, stepped)).stepped()
     yield "Triples given a gradient step", scores.shape[1]
     yield "Mahalanobis on those, Lee's noise", (base := held_out(scores[:, :, :1]))
     for index, step in enumerate(STEPS[1:], start=1):
         yield f"... step of {step}, change", held_out(scores[:, :, [index]]) - base
-    yield "... tuned step, change", (tuned := held_out(scores)) - base
-    yield "Mahalanobis, Lee's noise and tuned step", tuned
+    yield "... tuned step, change", held_out(scores) - base
 
     lid = LocalIntrinsicDimensionality(len(measured.reference))
-    lid.fit_layers(measured.reference, measured.train_labels)
-    yield "LID", held_out(ours.scores(lid.by_layer))
-    yield "LID, Lee's noise", (base := held_out(theirs.scores(lid.by_layer)))
-    pairs = zip(theirs.layers, lid.by_layer, strict=True)
-    to_bank = (torch.cdist(layer - own.centre, own.bank.T).sort().values for layer, own in pairs)
-    yield "... tuned k, change", held_out(torch.stack([*map(lid_by_k, to_bank)], dim=3)) - base
+    lid.fit_layers(measured.reference, measured.train_labels[:REFERENCE_PHOTOS])
+    scores = ours.scores(lid)
+    fixed = held_out(scores[:, :, [NEIGHBOUR_GRID.index(NEIGHBOURS)]])
+    yield f"LID, k = {NEIGHBOURS}", fixed
+    yield "... tuned k, change", (tuned := held_out(scores)) - fixed
+    yield "LID, tuned k", tuned
+    yield "LID, tuned k and Lee's noise", (base := held_out(theirs.scores(lid)))
     in_batch = held_out(torch.stack([*map(lid_within_batches, theirs.layers)], dim=3))
-    yield "... tuned k within the batch, change", in_batch - base
-    yield "LID, Lee's noise and tuned k within the batch", in_batch
+    yield "... within the batch, change", in_batch - base
 
 
 @torch.no_grad()
@@ -159,7 +138,7 @@ def main() -> None:
     parser.add_argument("--checkpoint", type=Path, required=True)
     parser.add_argument("--cifar10", type=Path, required=True, help="With train/ and test/.")
     parser.add_argument("--cache", type=Path, required=True)
-    for name, default in [("boundary", 100), ("overshot", 400), ("stepped", 200)]:
+    for name, default in [("boundary", 100), ("overshot", 400), ("stepped", 100)]:
         parser.add_argument(f"--{name}", type=int, default=default, help="How many photos.")
     given = parser.parse_args()
     measured = Measurements(given.checkpoint, given.cifar10, given.cache)

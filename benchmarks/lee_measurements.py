@@ -11,12 +11,13 @@ from benchmarks.papers import LAYERS, load_network, sample
 from oodguard.atomic import replacing
 from oodguard_training.attacks.classifier import attacks_by_name
 from oodguard_training.detectors.base import descent_direction
+from oodguard_training.detectors.gaussians import Gaussians
 from oodguard_training.detectors.mahalanobis_ensemble import MahalanobisEnsemble
 from oodguard_training.detectors.mahalanobis_preprocessed import STEPS
 from oodguard_training.evaluate.adversarial import REFERENCE_PHOTOS, noisy_copies
 from oodguard_training.tensors import to_images
 
-MOST_PHOTOS = 1000
+MOST_PHOTOS, MOST_REFERENCE_PHOTOS = 1000, 5000
 # A file holds this many images, so that a run can be interrupted, or extended to more photos.
 CHUNK = 10
 # Lee et al.'s noise for this network, converted from standard deviations of a pixel (0.25).
@@ -29,7 +30,7 @@ class Measurements:
     def __init__(self, checkpoint: Path, cifar10: Path, cache: Path) -> None:
         self.network, self.cache = load_network(checkpoint), cache
         self.classes = sorted(folder.name for folder in (cifar10 / "train").iterdir())
-        self.train, self.train_labels = self._draw(cifar10 / "train", REFERENCE_PHOTOS)
+        self.train, self.train_labels = self._draw(cifar10 / "train", MOST_REFERENCE_PHOTOS)
         self.clean, self.labels = self._draw(cifar10 / "test", MOST_PHOTOS)
 
     def images(self, name: str, part: slice) -> Tensor:
@@ -76,7 +77,16 @@ class Measurements:
     @cached_property
     def mahalanobis(self) -> MahalanobisEnsemble:
         detector = MahalanobisEnsemble(len(self.reference))
-        detector.fit_layers(self.reference, self.train_labels)
+        detector.fit_layers(self.reference, self.train_labels[:REFERENCE_PHOTOS])
+        return detector
+
+    def unshrunk(self, count: int) -> MahalanobisEnsemble:
+        """With the paper's empirical covariances, of `count` reference photos."""
+        layers = self.features("train", count)[:-1]
+        detector = MahalanobisEnsemble(len(layers))
+        for distance, layer in zip(detector.by_layer, layers, strict=True):
+            gaussians = Gaussians.of(layer, self.train_labels[:count])
+            distance.fit(gaussians.means, gaussians.covariance)
         return detector
 
     @cached_property

@@ -36,6 +36,10 @@ class LayerEnsemble(Detector):
         pairs = zip(self.by_layer, layers[-self.layer_count :], strict=True)
         return torch.stack([measure(layer) for measure, layer in pairs], dim=1)
 
+    def candidate_scores(self, layers: list[Tensor]) -> Tensor:
+        """`layer_scores` under each setting that an evaluation may tune: [N, settings, layers]."""
+        return self.layer_scores(layers)[:, None]
+
     def forward(self, features: Features) -> Tensor:
         scores: Tensor = self.regression(self.layer_scores(features.layers))
         return scores

@@ -4,6 +4,8 @@ As in Lee et al. (2018), each test photo gives a clean, a noisy and an adversari
 triple counts if only the last is misclassified. The detectors `lid` and `mahalanobis-ensemble` are
 tuned on one half of the photos and tested on the other, both ways round. `known` tunes on the
 attack under test, and `unknown` on FGSM. The images stay in floating point, and all runs in torch.
+
+LID's k is tuned too. Mahalanobis takes no gradient step: `benchmarks.lee_ablation` found no gain.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,9 +20,9 @@ from torch import Tensor
 from oodguard.errors import UsageError
 from oodguard.images import InputSpec, decode
 from oodguard_training.attacks.classifier import attacks_by_name
-from oodguard_training.detectors.layer_ensemble import LayerEnsemble
 from oodguard_training.detectors.lid import LocalIntrinsicDimensionality
 from oodguard_training.detectors.mahalanobis_ensemble import MahalanobisEnsemble
+from oodguard_training.detectors.tuning import LayerRegression
 from oodguard_training.evaluate.config import EvalConfig
 from oodguard_training.evaluate.results import AttackRow
 from oodguard_training.evaluate.sets import ImageSet
@@ -43,10 +45,8 @@ class _Triples:
     photos: Tensor
     scores: dict[str, Tensor]
 
-    def half(self, detector: str, parity: int) -> Batch:
-        scores = self.scores[detector][:, self.photos % 2 == parity]
-        is_adversarial = (torch.arange(3) == 2).repeat_interleave(scores.shape[1])
-        return scores.flatten(0, 1), is_adversarial
+    def half(self, detector: str, parity: int) -> Tensor:
+        return self.scores[detector][:, self.photos % 2 == parity]
 
     @property
     def enough(self) -> bool:
@@ -91,7 +91,7 @@ def adversarial(
 
     def scores(images: Tensor) -> dict[str, Tensor]:
         seen = layers_of(images)
-        by_layer = {name: detector.layer_scores(seen) for name, detector in detectors.items()}
+        by_layer = {name: detector.candidate_scores(seen) for name, detector in detectors.items()}
         return by_layer | {"bundle": guard(images)[1].cpu()}
 
     torch.manual_seed(effort.seed)
@@ -102,7 +102,7 @@ def adversarial(
         for name, attack in attacks_by_name(cw_steps=2 * effort.steps).items()
     }
     return tuple(
-        AttackRow(name, len(own.photos), _areas(detectors, own, triples["FGSM"]), stages.names)
+        AttackRow(name, len(own.photos), _areas(own, triples["FGSM"]), stages.names)
         for name, own in triples.items()
     )
 
@@ -111,6 +111,25 @@ def noisy_copies(images: Tensor, attacked: Tensor) -> Tensor:
     """Gaussian noise as large as the attack, so that a detector must see more than a change."""
     size = (attacked - images).square().mean((1, 2, 3), keepdim=True).sqrt()
     return (images + size * torch.randn_like(images)).clamp(0, 1)
+
+
+def tuned_scores(tuning: Tensor, tested: Tensor) -> Tensor:
+    """Join the layers of `tested` by the setting and regression that do best on `tuning`.
+
+    Both are [3, triples, settings, layers], the adversarial images last. Returns [3, triples].
+    """
+
+    def joined(known: Tensor, others: Tensor) -> Tensor:
+        is_adversarial = (torch.arange(3) == 2).repeat_interleave(known.shape[1])
+        regression = LayerRegression().fit(known.flatten(0, 1), is_adversarial)
+        return regression.forward(others.flatten(0, 1)).view(3, -1)
+
+    def trial(setting: int) -> float:
+        # As in the paper, one half fits the regression and the other chooses.
+        return _area(joined(tuning[:, ::2, setting], tuning[:, 1::2, setting]))
+
+    best = max(range(tuning.shape[2]), key=trial) if tuning.shape[2] > 1 else 0
+    return joined(tuning[:, :, best], tested[:, :, best])
 
 
 def _labelled(images: ImageSet, classes: Sequence[str]) -> list[tuple[Path, int]]:
@@ -143,24 +162,23 @@ def _collect(
     return _Triples(kept.nonzero()[:, 0], {name: all_[:, kept] for name, all_ in stacked.items()})
 
 
-def _areas(
-    detectors: dict[str, LayerEnsemble], tested: _Triples, fgsm_triples: _Triples
-) -> dict[str, float | None]:
+def _areas(tested: _Triples, fgsm_triples: _Triples) -> dict[str, float | None]:
     def crossed(name: str, tuned_on: _Triples) -> float | None:
         if not (tested.enough and tuned_on.enough):
             return None
         total = 0.0
         for parity in (0, 1):
-            regression = detectors[name].regression.fit(*tuned_on.half(name, 1 - parity))
-            scores, is_adversarial = tested.half(name, parity)
-            joined = regression(scores)
-            total += auroc(joined[~is_adversarial], joined[is_adversarial]) / 2
+            joined = tuned_scores(tuned_on.half(name, 1 - parity), tested.half(name, parity))
+            total += _area(joined) / 2
         return total
 
     areas = {
         f"{name}_{setting}": crossed(name, tuned_on)
-        for name in detectors
+        for name in DETECTORS
         for setting, tuned_on in (("known", tested), ("unknown", fgsm_triples))
     }
-    own = tested.scores["bundle"]
-    return areas | {"bundle": auroc(own[:2].flatten(), own[2]) if tested.enough else None}
+    return areas | {"bundle": _area(tested.scores["bundle"]) if tested.enough else None}
+
+
+def _area(scores: Tensor) -> float:
+    return auroc(scores[:2], scores[2])
