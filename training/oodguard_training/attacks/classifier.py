@@ -21,7 +21,7 @@ FGSM_STEP = 0.05
 BIM_STEP, BIM_STEPS = 0.01, 6
 DEEPFOOL_STEPS, DEEPFOOL_RIVALS, DEEPFOOL_OVERSHOOT = 5, 9, 1.1
 CW_STEPS, CW_RATE = 100, 0.002
-# Their multiplier for a CIFAR-10 DenseNet is 0.6, and their gradients are divided by the 10 classes.
+# Their multiplier for a CIFAR-10 DenseNet is 0.6, on gradients divided by the 10 classes.
 LEE_DEEPFOOL_OVERSHOOT = 6.0
 # Their rate is 0.01 standard deviations of a pixel. On a CIFAR-10 DenseNet, the slowest image of
 # a batch as large as theirs took 7 steps.
