@@ -5,7 +5,8 @@ triple counts if only the last is misclassified. The detectors `lid` and `mahala
 tuned on one half of the photos and tested on the other, both ways round. `known` tunes on the
 attack under test, and `unknown` on FGSM. The images stay in floating point, and all runs in torch.
 
-LID's k is tuned too. Mahalanobis takes no gradient step: `benchmarks.lee_ablation` found no gain.
+LID's k is tuned too. Mahalanobis takes no gradient step, which costs some 20 passes an image and
+gains nothing on the paper's attacks (`benchmarks.lee_ablation`).
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
