@@ -1,7 +1,7 @@
 """The four attacks of Lee et al. (2018). They aim at the classifier, and know of no detector.
 
 DeepFool and Carlini-Wagner stop at the decision boundary. The code behind Lee et al.'s tables goes
-far past it, which Mahalanobis detects better, so each also has an `overshot` form that does the same.
+far past it, which changes what detects them, so each has an `overshot` form that does the same.
 """
 
 from collections.abc import Callable, Iterator
