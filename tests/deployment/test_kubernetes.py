@@ -5,7 +5,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from oodguard.server.run import DRAIN_SECONDS
+from oodguard.server.connections import DRAIN_SECONDS
 from oodguard.server.settings import Settings
 from tests.support.processes import ROOT
 
