@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,6 +74,14 @@ class InputSpec(BaseModel):
     )
 
 
+class Thumbnail(bytes):
+    """Bytes that have passed `is_thumbnail`."""
+
+
+class Budget(Protocol):
+    def hold(self, pixels: int, /) -> AbstractContextManager[None]: ...
+
+
 class PixelBudget:
     """Bounds the pixels being decoded at once, and so the memory, across threads."""
 
@@ -95,7 +103,14 @@ class PixelBudget:
 
 
 # Larger than any one image, so that ordinary photos pass while the largest is decoded.
-_budget = PixelBudget(MAX_DECODED_PIXELS + 10_000_000)
+PIXELS_AT_ONCE = MAX_DECODED_PIXELS + 10_000_000
+_budget: Budget = PixelBudget(PIXELS_AT_ONCE)
+
+
+def decode_within(budget: Budget) -> None:
+    """Replace this process's own budget, as with one that several processes share."""
+    global _budget
+    _budget = budget
 
 
 def decode(source: ImageSource, spec: InputSpec) -> Pixels:
@@ -140,6 +155,8 @@ def png_of(pixels: Pixels, spec: InputSpec) -> bytes:
 
 def is_thumbnail(source: ImageSource) -> bool:
     """Whether these are the bytes of a PNG or JPEG that is sure to decode in no time."""
+    if isinstance(source, Thumbnail):
+        return True
     if not isinstance(source, bytes) or len(source) > THUMBNAIL_BYTES:
         return False
     try:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from tests.faults.wire import resident_mb
 from tests.support.pictures import encode
 from tests.support.processes import repeating
 
@@ -42,11 +43,15 @@ class Strain:
 @contextmanager
 def watching(server):
     strain = Strain()
-    with repeating(lambda: server.http.get("/healthz").elapsed, threads=1) as probes:
+    with (
+        repeating(lambda: server.http.get("/healthz").elapsed, threads=1) as probes,
+        repeating(lambda: resident_mb(server), threads=1) as totals,
+    ):
         yield strain
     strain.slowest_probe = max(probes).total_seconds()
     status = Path(f"/proc/{server.process.pid}/status").read_text()
-    strain.peak_mb = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6
+    # The kernel knows one process's exact peak. That of several together can only be sampled.
+    strain.peak_mb = max(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6, *totals)
 
 
 def send_misshapen_bodies(server, size):

@@ -1,7 +1,10 @@
 """A bare HTTP client on loopback, cheap enough to send far more than a server can take."""
 
 import asyncio
+import http.client
 import re
+import socket
+from contextlib import closing
 
 import httpx
 import psutil
@@ -16,8 +19,24 @@ def request(method, path, **options):
     return f"{method} {path} HTTP/1.1\r\n".encode() + headers + b"\r\n" + built.read()
 
 
+def begin(server, path, length, sent=b"", headers=None):
+    """Send a request's headers and only the start of its body."""
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=HANG_SECONDS)
+    connection.putrequest("POST", path)
+    for header in {"Content-Length": length, **(headers or {})}.items():
+        connection.putheader(*header)
+    connection.endheaders(sent)
+    return closing(connection)
+
+
+def is_listening(server):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", server.port)) == 0
+
+
 def resident_mb(server):
-    return psutil.Process(server.process.pid).memory_info().rss / 1e6
+    processes = [psutil.Process(server.process.pid), *server.workers()]
+    return sum(process.memory_info().rss for process in processes) / 1e6
 
 
 class Client:

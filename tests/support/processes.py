@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
@@ -107,9 +108,14 @@ class Server:
         self.ready = wait_until(self._ready_line)
         self.url = self.ready["url"]
         self.port = httpx.URL(self.url).port
-        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_SECONDS, trust_env=False)
+        self.http = self.new_client()
         self.token = (
             variables.get("OODGUARD_ADMIN_TOKEN") or (state / "admin-token").read_text().strip()
+        )
+
+    def new_client(self):
+        return httpx.Client(
+            base_url=self.url, timeout=PATIENCE_SECONDS, trust_env=False, verify=False
         )
 
     def as_admin(self, method, path, **options):
@@ -136,6 +142,9 @@ class Server:
         return sum(
             s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
         )
+
+    def workers(self):
+        return psutil.Process(self.process.pid).children()
 
     def kill(self):
         self.process.kill()

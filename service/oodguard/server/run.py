@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from oodguard.errors import UsageError
 from oodguard.server.app import create_app
 from oodguard.server.connections import HttpServer
+from oodguard.server.groups import Groups
 from oodguard.server.monitoring.logs import configure_logs, log
 from oodguard.server.protocol.hosts import AllowedHosts
 from oodguard.server.service import Service
 from oodguard.server.serving.periodic import running
 from oodguard.server.settings import Settings
 from oodguard.server.state.token import TOKEN_FILE
-from oodguard.server.workers.coordinator import Coordinator
 from oodguard.server.workers.count import worker_count
 
 BACKLOG = 2048
@@ -27,7 +27,8 @@ def run(settings: Settings) -> None:
     with _explained(settings):
         listener = _bind(settings.host, settings.port)
     service = Service(settings)
-    app = create_app(service, AllowedHosts(settings, listener.getsockname()[0]))
+    hosts = AllowedHosts(settings, listener.getsockname()[0])
+    app = create_app(service, hosts)
 
     def open_port(workers: int) -> None:
         with _explained(settings):
@@ -36,11 +37,14 @@ def run(settings: Settings) -> None:
 
     workers = worker_count(settings.workers, service.deployment.current.guard)
     if workers == 1:
-        server = HttpServer(app, service)
+        server = HttpServer(app, service, Groups(service, hosts).connection_class())
         server.prepare_process()
         service.metrics.workers(lambda: 1)
         open_port(1)
     else:
+        # Imported late, since it needs uvloop, which Windows lacks.
+        from oodguard.server.workers.coordinator import Coordinator
+
         server = Coordinator(app, service, workers, open_port)
         server.prepare_process()
     with running(service.tasks):

@@ -1,21 +1,10 @@
-import http.client
 import json
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
+from tests.faults.wire import begin, is_listening
 from tests.support.pictures import encode, flat, scene
 from tests.support.processes import wait_until
-
-
-def begin(server, path, length, sent=b""):
-    """Send a request's headers and only the start of its body."""
-    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=20)
-    connection.putrequest("POST", path)
-    connection.putheader("Content-Length", length)
-    connection.endheaders(sent)
-    return closing(connection)
 
 
 def test_the_token_is_checked_before_the_body_is_read(server):
@@ -56,12 +45,7 @@ def test_sigterm_finishes_the_requests_under_way(start_server):
     with begin(server, "/predict", len(image), image[:10]) as connection:
         wait_until(lambda: server.metric("oodguard_upload_bytes") == 10)
         server.process.send_signal(signal.SIGTERM)
-
-        def stopped_listening():
-            with socket.socket() as probe:
-                return probe.connect_ex(("127.0.0.1", server.port)) != 0
-
-        wait_until(stopped_listening)
+        wait_until(lambda: not is_listening(server))
         connection.send(image[10:])
         assert json.load(connection.getresponse())["ood_score"] == 77
     assert server.process.wait(60) == 0

@@ -2,7 +2,7 @@
 
 import logging
 import math
-import sys
+import os
 import time
 
 import numpy as np
@@ -10,24 +10,29 @@ import numpy as np
 from oodguard.guard import Guard
 from oodguard.runtime.machine import usable_cores, usable_memory
 from oodguard.server.monitoring.logs import log
+from oodguard.server.workers.memory import new_memory
 
 # What a request costs under the GIL, and the share of the time for which a worker may hold that.
 PYTHON_SECONDS, GIL_SHARE = 0.0003, 0.5
 WORKER_BYTES, MEMORY_SHARE = 150_000_000, 0.25
 # Past this many, the coordinator's own Python is the limit.
 MOST_AUTOMATIC = 16
+TIMED_RUNS, TIMING_SECONDS = 3, 0.15
 
 
 def worker_count(asked: int | None, guard: Guard) -> int:
     """1 stands for a single process, with no coordinator."""
-    if sys.platform != "linux":
-        if asked not in (None, 1):
-            log("Workers need Linux, so this server is one process.", logging.WARNING)
+    cores = usable_cores()
+    if (asked or cores) == 1:
+        return 1
+    try:
+        os.close(new_memory())
+    except OSError as error:
+        if asked:
+            log(f"This server is one process, as workers cannot run: {error}.", logging.WARNING)
         return 1
     if asked:
         return asked
-    if (cores := usable_cores()) == 1:
-        return 1
     seconds = _graph_seconds(guard) if guard.engine.device == "cpu" else None
     return automatic_count(cores, usable_memory(), seconds)
 
@@ -45,6 +50,10 @@ def automatic_count(cores: int, memory: int, graph_seconds: float | None) -> int
 def _graph_seconds(guard: Guard) -> float:
     spec, count = guard.manifest.input, guard.engine.max_batch
     blank = np.zeros((count, spec.height, spec.width, 3), np.uint8)
-    started = time.process_time()
-    guard.engine.run(blank)
-    return (time.process_time() - started) / count
+    runs: list[float] = []
+    # The first batch of a size is slow, but a graph that is slow anyway is not worth the wait.
+    while len(runs) < TIMED_RUNS and sum(runs) < TIMING_SECONDS:
+        started = time.process_time()
+        guard.engine.run(blank)
+        runs.append(time.process_time() - started)
+    return min(runs) / count

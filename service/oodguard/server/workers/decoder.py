@@ -13,10 +13,6 @@ from oodguard.server.protocol.middleware import without_frames
 Decoded = Pixels | ImageError
 
 
-class Thumbnail(bytes):
-    """Bytes that have passed `is_thumbnail`."""
-
-
 class Decoder:
     def __init__(self, threads: int, metrics: Metrics) -> None:
         self._pool, self._metrics = ThreadPoolExecutor(threads, "decoder"), metrics
@@ -27,7 +23,7 @@ class Decoder:
         # A thumbnail is all Python, which threads only slow down.
         started = [
             self._decode(image, spec, arrived_at)
-            if isinstance(image, Thumbnail) or is_thumbnail(image)
+            if is_thumbnail(image)
             else run(self._pool, self._decode, image, spec, arrived_at)
             for image in images
         ]

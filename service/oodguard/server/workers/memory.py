@@ -7,18 +7,18 @@ from collections import defaultdict
 
 import numpy as np
 
-from oodguard import images
-from oodguard.images import Pixels
+from oodguard.images import PIXELS_AT_ONCE, Pixels, decode_within
 from oodguard.server.protocol.budget import Gate
 from oodguard.server.protocol.uploads import parsing
 from oodguard.server.serving.predictor import Predictor
 
 LIMITS, TERM_BYTES = 4, 8
+KEPT_PIXEL_BYTES = 16_000_000
 
 
 def new_memory(size: int = 0) -> int:
-    if sys.platform != "linux":
-        raise NotImplementedError
+    if sys.platform != "linux" or not hasattr(os, "memfd_create"):  # Some Python builds lack it.
+        raise OSError("they need Linux, and a Python that has os.memfd_create")
     os.ftruncate(descriptor := os.memfd_create("oodguard"), size)
     return descriptor
 
@@ -37,8 +37,7 @@ class Ledger:
         return cls(new_memory(LIMITS * TERM_BYTES * (1 + count)))
 
     def join(self, number: int, service: Predictor) -> None:
-        decoding = Gate(images._budget._free)
-        images._budget = decoding  # type: ignore[assignment]
+        decode_within(decoding := Gate(PIXELS_AT_ONCE))
         usages = (service.queue, service.uploads, parsing, decoding)
         for usage, terms in zip(usages, self._limits, strict=True):
             usage.share(terms, number)
@@ -50,7 +49,7 @@ class Ledger:
 
 
 class PixelWriter:
-    """A worker's decoded images. The memory grows to the most that have waited at once."""
+    """A worker's decoded images. The memory grows with the number that wait at once."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._end = descriptor, 0
@@ -68,6 +67,13 @@ class PixelWriter:
 
     def release(self, offsets: list[int], size: int) -> None:
         self._free[size] += offsets
+
+    def trim(self) -> None:
+        """Give back what a burst took. No image may be waiting."""
+        if self._end > KEPT_PIXEL_BYTES:
+            os.ftruncate(self._descriptor, 0)
+            self._end = 0
+            self._free.clear()
 
 
 class PixelReader:

@@ -57,6 +57,8 @@ class ScoringClient(asyncio.Protocol):
                 self._pixels.release(offsets, size)
                 if not answer.cancelled():
                     answer.set_result(content)
+        if not self._waiting:
+            self._pixels.trim()
 
 
 class WorkerPredictor(Predictor):

@@ -15,11 +15,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from oodguard.server.app import create_app
 from oodguard.server.connections import HttpServer
+from oodguard.server.groups import Groups
 from oodguard.server.monitoring.logs import configure_logs
 from oodguard.server.protocol.access import Access
 from oodguard.server.protocol.hosts import AllowedHosts
 from oodguard.server.settings import Settings
-from oodguard.server.workers.groups import Groups
 from oodguard.server.workers.link import Link
 from oodguard.server.workers.memory import Ledger, PixelWriter
 from oodguard.server.workers.predictor import ScoringClient, WorkerPredictor
@@ -101,7 +101,8 @@ async def _work(calls: int, channel: int, inbox: int, pixels: int, ledger: int) 
     Ledger(ledger).join(briefing.number, predictor)
 
     async def metrics() -> list[Metric]:
-        return list(predictor.metrics.registry.collect())
+        # Only the coordinator knows the model, so here its series is a blank.
+        return [each for each in predictor.metrics.registry.collect() if each.type != "info"]
 
     tunnel = Tunnel(link)
     link.handlers = {"receive": tunnel.receive, "send": tunnel.send, "metrics": metrics}

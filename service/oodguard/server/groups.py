@@ -15,7 +15,7 @@ from starlette.datastructures import Headers
 
 from oodguard.errors import OodguardError
 from oodguard.guard import Verdict
-from oodguard.images import THUMBNAIL_BYTES, is_thumbnail
+from oodguard.images import THUMBNAIL_BYTES, Thumbnail, is_thumbnail
 from oodguard.options import DEFAULT_TOP_K
 from oodguard.server.connections import Connection
 from oodguard.server.protocol.hosts import AllowedHosts
@@ -23,7 +23,6 @@ from oodguard.server.protocol.middleware import header, identify, record
 from oodguard.server.protocol.uploads import NamedFile, is_plain_and_whole
 from oodguard.server.routes.predict import PREDICT_PATH, messages_of
 from oodguard.server.serving.predictor import Predictor
-from oodguard.server.workers.decoder import Thumbnail
 
 LARGEST_GROUP = 16
 
