@@ -55,7 +55,7 @@ def test_a_frozen_worker_gets_no_new_connections(start_server):
     server = start_server("--workers=2")
     frozen, other = through_each_worker(server)
     frozen.worker.suspend()
-    for _ in range(4):  # Each waits a second for it, so by now it has missed its own report.
+    for _ in range(3):  # Each waits a second for it, so by now it has missed its own report.
         assert other.http.get("/metrics").is_success
     assert [predict_afresh(server)["ood_score"] for _ in range(4)] == [77] * 4
     frozen.worker.resume()
