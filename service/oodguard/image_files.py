@@ -2,10 +2,13 @@
 
 import io
 import os
+import re
 import stat
+import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 
@@ -15,6 +18,41 @@ from oodguard.formats import FORMATS, format_of
 
 MAX_IMAGE_BYTES = 100_000_000
 PILLOW_FORMATS = ("PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
+BARE_PNG_HEAD = re.compile(
+    rb"\x89PNG\r\n\x1a\n\0\0\0\r(IHDR(.{4})(.{4})\x08([\0\2])\0\0\0)(.{4})(.{4})IDAT", re.DOTALL
+)
+PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
+
+
+class BarePng(NamedTuple):
+    """A PNG with only 8-bit grey or RGB pixels, in one chunk, as most libraries write a small one.
+
+    For a thumbnail, Pillow's parser and the search for metadata cost more than the pixels do.
+    """
+
+    mode: str
+    size: tuple[int, int]
+    compressed: bytes
+
+    @classmethod
+    def of(cls, data: bytes) -> "BarePng | None":
+        if not (head := BARE_PNG_HEAD.match(data)):
+            return None
+        header, width, height, colour, checksum, length = head.groups()
+        end, size = (
+            head.end() + int.from_bytes(length),
+            (int.from_bytes(width), int.from_bytes(height)),
+        )
+        if (
+            data[end + 4 :] != PNG_END
+            or zlib.crc32(header) != int.from_bytes(checksum)
+            or 0 in size
+        ):
+            return None
+        return cls("L" if colour == b"\0" else "RGB", size, data[head.end() : end])
+
+    def decoded(self) -> Image.Image:
+        return Image.frombytes(self.mode, self.size, self.compressed, "zip", self.mode)
 
 
 def bytes_of(source: object) -> bytes:

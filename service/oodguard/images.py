@@ -8,7 +8,7 @@ import threading
 import traceback
 import zlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -22,7 +22,7 @@ from oodguard.errors import ImageError, ImageTooLargeError, UnsupportedImageErro
 from oodguard.formats import format_of
 from oodguard.framing import framed, source_box
 from oodguard.image_files import MAX_IMAGE_BYTES as MAX_IMAGE_BYTES
-from oodguard.image_files import bytes_of, open_image
+from oodguard.image_files import BarePng, bytes_of, open_image
 
 Pixels = NDArray[np.uint8]
 ImageSource = bytes | bytearray | memoryview | str | os.PathLike[str] | Image.Image | NDArray[Any]
@@ -115,6 +115,11 @@ def decode_within(budget: Budget) -> None:
 
 def decode(source: ImageSource, spec: InputSpec) -> Pixels:
     """Return `source` as uint8 [height, width, 3], or raise an ImageError with the cause."""
+    if bare := _bare_thumbnail(source):
+        with suppress(ValueError):  # The usual way will name the damage.
+            image = bare.decoded()
+            fits = bare.mode == "RGB" and bare.size == (spec.width, spec.height) and spec.crop == 1
+            return np.asarray(image) if fits else decode(image, spec)
     with _explained():
         if isinstance(source, Image.Image):
             return _resized(source, spec, is_own=False)
@@ -155,7 +160,7 @@ def png_of(pixels: Pixels, spec: InputSpec) -> bytes:
 
 def is_thumbnail(source: ImageSource) -> bool:
     """Whether these are the bytes of a PNG or JPEG that is sure to decode in no time."""
-    if isinstance(source, Thumbnail):
+    if isinstance(source, Thumbnail) or _bare_thumbnail(source):
         return True
     if not isinstance(source, bytes) or len(source) > THUMBNAIL_BYTES:
         return False
@@ -169,6 +174,13 @@ def is_thumbnail(source: ImageSource) -> bool:
 def pixel_digest(pixels: Pixels) -> int:
     """Hash decoded pixels to 64 bits, so that a photo is known under any name or metadata."""
     return int.from_bytes(hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:8])
+
+
+def _bare_thumbnail(source: ImageSource) -> BarePng | None:
+    if not isinstance(source, bytes) or len(source) > THUMBNAIL_BYTES:
+        return None
+    bare = BarePng.of(source)
+    return bare if bare and math.prod(bare.size) <= THUMBNAIL_PIXELS else None
 
 
 @contextmanager

@@ -34,6 +34,19 @@ class _Request(NamedTuple):
     arrived_at: float
 
 
+class _OneWrite:
+    """Stands in for a transport. uvicorn writes a head and its body apart, in two packets."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._head, self.close = transport, b"", transport.close
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._transport.write(self._head + data)
+        else:
+            self._head = data
+
+
 class Groups:
     """A group is what arrives in one turn of the loop, so no request waits for another."""
 
@@ -109,5 +122,6 @@ class Groups:
             else:
                 pass_on()
         for cycle, messages in answers:
+            cycle.transport = _OneWrite(cycle.transport)
             for message in messages:
                 await cycle.send(message)
