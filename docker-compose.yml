@@ -11,6 +11,7 @@ services:
       OODGUARD_API_KEY: ${OODGUARD_API_KEY:-}
       # The port is published on loopback only; Prometheus calls the service by its name.
       OODGUARD_ALLOWED_HOSTS: oodguard,${OODGUARD_ALLOWED_HOSTS:-}
+      OODGUARD_WORKERS: ${OODGUARD_WORKERS:-auto}
       OODGUARD_REVIEW: ${OODGUARD_REVIEW:-false}
     ports:
       - "127.0.0.1:${OODGUARD_PORT:-8000}:8000"

@@ -116,9 +116,7 @@ def _in_processes(function: str, calls: Sequence[tuple[object, ...]]) -> Run:
     with ExitStack() as stack:
         pipes = []
         for _ in calls:
-            child = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, cwd=Path(__file__).parents[2]
-            )
+            child = subprocess.Popen(command, stdin=pipe, stdout=pipe, cwd=root)
             stack.callback(stack.enter_context(child).kill)
             assert child.stdin
             assert child.stdout

@@ -79,8 +79,9 @@ def measure(
             "Device": ready["device"],
             "Requests a second": number(full.rate),
             "Mean batch": number(images / batches),
-            "Cores busy, main process": number(main / full.seconds),
-            "Cores busy, workers": number(sum(others) / full.seconds),
+            "Cores busy": number((main + sum(others)) / full.seconds),
+            "CPU ms a request, main process": number(1000 * main / images),
+            "CPU ms a request, workers": number(1000 * sum(others) / images),
             "Median ms at 70%": number(percentile(paced, 50)),
             "p99 ms at 70%": number(percentile(paced, 99)),
             "MB": number(server.proportional_mb()),
@@ -98,11 +99,16 @@ def trials(device: str, workers: Sequence[str] | None) -> list[tuple[int, str]]:
     return [*((count, "auto") for count in fewer), (cores, "1"), (cores, "auto")]
 
 
+def folder_or_name(text: str) -> Path:
+    """The server starts in another folder."""
+    return path.resolve() if (path := Path(text)).is_dir() else path
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("bundle", type=lambda text: Path(text).resolve(), help="a bundle's folder")
+    parser.add_argument("bundle", type=folder_or_name, help="a folder, or a shipped bundle's name")
     parser.add_argument("photos", type=Path, help="a folder of images")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--workers", nargs="+", metavar="N", help="only these, on all cores")

@@ -46,6 +46,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot load the swapped-in model, and is not ready."
 
+      - alert: OodguardWorkersDying
+        expr: increase(oodguard_worker_restarts_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A worker of {{ $labels.instance }} ended early. It may be short of memory."
+
       - alert: OodguardSheddingLoad
         expr: |
           sum by (job, namespace) (rate(oodguard_errors_total{code="overloaded"}[5m]))

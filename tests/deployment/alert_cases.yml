@@ -42,6 +42,7 @@ tests:
       - {series: 'oodguard_state_up{job="oodguard",instance="b"}', values: 0x10}
       - {series: 'oodguard_model_in_sync{job="oodguard",instance="c"}', values: 0x10}
       - {series: 'oodguard_errors_total{job="oodguard",code="non_finite_score"}', values: 0 0 1x8}
+      - {series: 'oodguard_worker_restarts_total{job="oodguard",instance="d"}', values: 0 0 0 1x7}
     promql_expr_test:
       - expr: *firing
         eval_time: 5m
@@ -50,6 +51,7 @@ tests:
           - {labels: '{alertname="OodguardStateStoreDown"}', value: 1}
           - {labels: '{alertname="OodguardSwapNotFollowed"}', value: 1}
           - {labels: '{alertname="OodguardServerErrors"}', value: 1}
+          - {labels: '{alertname="OodguardWorkersDying"}', value: 1}
 
   - name: pods found by Kubernetes discovery, in a job shared with other programs
     interval: 1m

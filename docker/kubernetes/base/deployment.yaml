@@ -53,7 +53,7 @@ spec:
               value: "256"
           resources:
             requests: {cpu: "1", memory: 768Mi}
-            # The server sizes its threads by this CPU limit.
+            # The server sizes its threads and workers by these limits.
             limits: {cpu: "2", memory: 2Gi}
           startupProbe:
             httpGet: {path: /healthz, port: http}

@@ -87,8 +87,7 @@ def test_workers_give_the_answers_and_metrics_of_one_process(start_server):
     assert statuses == {200, 307, 400, 401, 403, 404, 405, 415, 422, 500}
 
     expected, found = series_of(one), series_of(several)
-    restarts = {key for key in found if key[0].startswith("oodguard_worker_restarts")}
-    assert found.keys() - restarts == expected.keys()
+    assert found.keys() == expected.keys()
     counts = ("predictions_total", "requests_total", "errors_total", "p_value_bucket", "_size_sum")
     for key, value in expected.items():
         if key[0].endswith((*counts, "queue_capacity", "threshold", "ood_rate", "model_info")):

@@ -52,6 +52,7 @@ class Metrics:
         self._stages = self._histogram("stage_duration_seconds", "Time by stage.", SECONDS, "stage")
         self._batches = self._histogram("batch_size", "Images in a run of the graph.", BATCH_SIZES)
         self._p_values = self._histogram("p_value", "Uniform on in-distribution images.", P_VALUES)
+        self.worker_restarts = self._counter("worker_restarts", "Workers that ended early.")
         self._gauges: dict[str, Gauge] = {}
         self.of_workers: Callable[[], Awaitable[list[Metric]]] | None = None
         for verdict in ("accepted", "rejected"):

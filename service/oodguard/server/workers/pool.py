@@ -8,7 +8,7 @@ from collections import deque
 from contextlib import suppress
 from functools import partial
 
-from prometheus_client import Counter, Metric
+from prometheus_client import Metric
 from starlette.types import ASGIApp
 
 from oodguard.runtime.machine import usable_cores
@@ -44,9 +44,6 @@ class Pool:
         metrics = service.metrics
         metrics.workers(self.ready_count)
         metrics.of_workers = self._metrics
-        self._restarts = Counter(
-            "oodguard_worker_restarts", "Workers that ended early.", registry=metrics.registry
-        )
 
     def ready_count(self) -> int:
         return sum(worker.is_ready for worker in self._workers)
@@ -126,7 +123,7 @@ class Pool:
             counts = [family for family in worker.metrics if family.type != "gauge"]
             self._counts_of_the_dead = Totals(self._counts_of_the_dead + counts).collect()
         if not self._service.stopping:
-            self._restarts.inc()
+            self._service.metrics.worker_restarts.inc()
             log("A worker ended, and is replaced.", logging.ERROR, pid=worker.pid, status=status)
         return was_ready
 
