@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Callable
+from functools import partial
 
 from starlette.types import ASGIApp
 
@@ -58,7 +59,7 @@ class Coordinator(HttpServer):
         self, app: ASGIApp, service: Service, workers: int, open_port: Callable[[int], None]
     ) -> None:
         super().__init__(app, service)
-        self._pool_at = lambda address: Pool(app, service, workers, address)
+        self._pool_at = partial(Pool, app, service, workers)
         self._open_port = open_port
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
