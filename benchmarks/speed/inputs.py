@@ -17,8 +17,8 @@ CLOTHING = Path("clothing/train")
 CIFAR = Path("cifar10/test")
 FLOWERS = Path("flowers/flower_photos")
 SMALL_BUNDLE = "32px"
-# `max` takes ten minutes on the whole set, and the photos in its score are under 1% of its work.
-PHOTOS_FOR_MAX = 200
+# A transformer is slow to fit on the whole set, whose photos would add under 1% to its work.
+FITTED_PHOTOS = {"balanced": 400, "best": 400, "max": 200}
 CAMERA_SIZE, TILE_SIZE, CAMERA_QUALITY = (4000, 3000), (400, 300), 93
 
 
@@ -97,7 +97,8 @@ def made_bundle(data: Path, work: Path, name: str) -> Path:
         else:
             with tempfile.TemporaryDirectory() as scratch:
                 photos = data / CLOTHING.parent
-                if name == "max":
-                    photos = link_into(Path(scratch), sample(data / CLOTHING, PHOTOS_FOR_MAX))
-                note(run_timed(*OODGUARD, "fit", photos, f"--preset={name}", "-o", bundle).errors)
+                if count := FITTED_PHOTOS.get(name):
+                    photos = link_into(Path(scratch), sample(data / CLOTHING, count))
+                fit = run_timed(*OODGUARD, "fit", photos, f"--preset={name}", "-o", bundle)
+            note(fit.errors + fit.output)
     return bundle
