@@ -32,7 +32,7 @@ def check(given: argparse.Namespace) -> None:
     if given.device == "cuda":
         names = [*filter(bundle.has, manifest.cuda_variants), *([] if is_int8(main) else [MODEL])]
     else:
-        names = [*([] if bf16.unavailable() else manifest.cpu_variants), MODEL]
+        names = [MODEL] if bf16.unavailable() else [bf16.NAME, MODEL]
     agreements = []
     for name in names:
         try:
@@ -41,6 +41,8 @@ def check(given: argparse.Namespace) -> None:
             print(f"{name} does not run: {error}")
             continue
         fault = probe_fault(engine, bundle, manifest.cpu_variants.get(name, ()))
+        if name == bf16.NAME and name not in manifest.cpu_variants:
+            fault = "is not among the bundle's variants"
         print(f"{name} {f'would not be served: it {fault}' if fault else 'passes the probes'}")
         agrees = [_agrees(bundle, engine, pixels, size, expected) for size in BATCHES]
         print(f"  {describe_speed(engine.run, pixels)}")
