@@ -39,6 +39,13 @@ FINITE_GRAPH = (
 )
 
 
+def probes_at(levels):
+    return [
+        Probe(score=level, tolerance=0.5, logits=[level / 10] * 2, logit_tolerance=0.1)
+        for level in levels
+    ]
+
+
 def write_toy_bundle(
     path,
     classes=CLASSES,
@@ -50,6 +57,7 @@ def write_toy_bundle(
     variants=None,
     fitted=(FITTED_PHOTO,),
     bank=None,
+    cpu_variants=None,
 ):
     """Probes are flat grey images, each of which scores its own level."""
     fitted = np.array([pixel_digest(decode(photo, SPEC)) for photo in fitted], np.uint64)
@@ -75,10 +83,8 @@ def write_toy_bundle(
             threshold=threshold, reject_rate=0.05, n=len(scores), class_counts=class_counts
         ),
         score_tolerance=1e-3,
-        probes=[
-            Probe(score=level, tolerance=0.5, logits=[level / 10] * 2, logit_tolerance=0.1)
-            for level in probe_levels
-        ],
+        probes=probes_at(probe_levels),
+        cpu_variants=cpu_variants or {},
         cuda_variants=list(variants or {}),
         checksums={name: bundle.checksum(content) for name, content in files.items()},
         provenance={},

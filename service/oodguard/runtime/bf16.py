@@ -44,7 +44,7 @@ def unavailable() -> str | None:
     try:
         with _lock:
             capabilities = _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-    except (ImportError, RuntimeError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         return f"OpenVINO is not usable: {error}"
     return None if "BF16" in capabilities else "this processor has no bf16 instructions"
 

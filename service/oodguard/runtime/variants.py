@@ -29,7 +29,7 @@ def _on_cpu(bundle: Bundle) -> tuple[Engine, str]:
     """No clock takes part in the choice, so every process on a machine gives the same scores."""
     model, spec = bundle.read(MODEL), bundle.manifest.input
     if (probes := bundle.manifest.cpu_variants.get(bf16.NAME)) and not bf16.unavailable():
-        with suppress(BundleError):
+        with suppress(BundleError, RuntimeError):  # The second is OpenVINO's, on a batch.
             engine = Engine(model, spec, "cpu", bf16=True)
             if not probe_fault(engine, bundle, probes):
                 return engine, bf16.NAME

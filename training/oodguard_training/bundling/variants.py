@@ -13,6 +13,7 @@ from scipy.special import bdtrc
 from oodguard.bundle.files import CUDA_HALF, MODEL
 from oodguard.bundle.manifest import Probe
 from oodguard.calibration import Calibration
+from oodguard.calibration.frames import synthetic_frames
 from oodguard.errors import BundleError, DeviceError
 from oodguard.images import Pixels
 from oodguard.runtime import bf16
@@ -30,7 +31,7 @@ from oodguard_training.options import JobConfig
 from oodguard_training.progress import say
 
 # A CPU runs the fp16 graph five times slower than the int8 one.
-COMPARED_PHOTOS, EMULATED_PHOTOS = 64, 24
+COMPARED_PHOTOS, EMULATED_PHOTOS, FRAMES_OF_EACH_KIND = 64, 24, 3
 # In deviations of the calibration scores. At a reject rate of 5%, this shift moves the rate by half
 # a point, and this noise changes 1.6% of verdicts, as many each way.
 MOST_SHIFT, MOST_NOISE = 0.05, 0.2
@@ -46,32 +47,46 @@ class Agreement:
     photos: int
     shift: float
     noise: float
-    other_verdicts: int
+    now_rejected: int
+    now_accepted: int
     other_labels: int
 
     @classmethod
     def of(cls, main: Outputs, variant: Outputs, calibration: Calibration) -> "Agreement":
         wanted, got = (_served_scores(outputs, calibration) for outputs in (main, variant))
         gaps = (got - wanted) / max(float(calibration.scores.std()), 1e-12)
-        verdicts = (got >= calibration.threshold) != (wanted >= calibration.threshold)
+        rejected, was = (scores >= calibration.threshold for scores in (got, wanted))
         labels = variant["logits"].argmax(1) != main["logits"].argmax(1)
-        counts = int(verdicts.sum()), int(labels.sum())
+        counts = (int(each.sum()) for each in (rejected & ~was, was & ~rejected, labels))
         return cls(len(gaps), float(gaps.mean()), root_mean_square(gaps), *counts)
 
     def holds(self, among: int) -> bool:
         """The photos are those nearest γ `among` so many, so theirs are the verdicts at risk."""
+        other_verdicts = self.now_rejected + self.now_accepted
         return (
             self.noise <= MOST_NOISE
             and abs(self.shift) <= MOST_SHIFT + 2 * self.noise / math.sqrt(self.photos)
-            and _is_plausible(self.other_verdicts, max(among, self.photos), MOST_OTHER_VERDICTS)
+            and _is_plausible(other_verdicts, max(among, self.photos), MOST_OTHER_VERDICTS)
             and _is_plausible(self.other_labels, self.photos, MOST_OTHER_LABELS)
         )
 
     def __str__(self) -> str:
         return (
             f"on {self.photos} photos, scores moved {self.shift:+.2f} ± {self.noise:.2f} "
-            f"deviations; verdicts changed: {self.other_verdicts}, labels: {self.other_labels}"
+            f"deviations; now rejected: {self.now_rejected}, now accepted: {self.now_accepted}, "
+            f"other labels: {self.other_labels}"
         )
+
+
+def outliers_lost(main: Outputs, variant: Outputs, calibration: Calibration) -> int:
+    """Count those that the main graph rejects by more than any noise, and the variant does not.
+
+    Photos cannot show this: foreign images have other activations, which may overflow.
+    """
+    wanted, got = (_served_scores(outputs, calibration) for outputs in (main, variant))
+    margin = NOISE_MULTIPLE * MOST_NOISE * calibration.scores.std()
+    is_rejected = np.isfinite(got) & (got >= calibration.threshold)
+    return int(np.sum((wanted >= calibration.threshold + margin) & ~is_rejected))
 
 
 @dataclass
@@ -115,13 +130,17 @@ def offer_variants(
 
     pixels = _unseen_pixels(draft, photos)
     main, scores = run_spread(engine, pixels), calibration.untaught_scores
+    frames = _some_frames(draft)
+    on_frames = run_spread(engine, frames)
     for name, variant in engines.items():
         count = EMULATED_PHOTOS if (name, variant.device) == (CUDA_HALF, "cpu") else len(pixels)
         wanted = {key: rows[:count] for key, rows in main.items()}
         got = run_spread(variant, pixels[:count])
         agreement = Agreement.of(wanted, got, calibration)
-        holds = agreement.holds(len(calibration.scores))
-        say(f"{'Offering' if holds else 'Leaving out'} {name}: {agreement}")
+        lost = outliers_lost(on_frames, run_spread(variant, frames), calibration)
+        holds = agreement.holds(len(calibration.scores)) and not lost
+        outcome = "Offering" if holds else "Leaving out"
+        say(f"{outcome} {name}: {agreement}; outliers let in: {lost} of {len(frames)}")
         if not holds:
             offer.refused.add(name)
             continue
@@ -181,14 +200,21 @@ def _seconds(engine: Engine, pixels: Pixels) -> float:
 
 def _unseen_pixels(draft: Draft, photos: Sequence[Photo]) -> Pixels:
     """A photo that the score was fitted on lies at its minimum, where no error shows. Where γ is
-    cross-validated all were, so they are turned upside down.
+    cross-validated all were, as are the samples, so they are turned upside down.
     """
     if not photos:
-        return draft.samples
+        return np.ascontiguousarray(draft.samples[:, ::-1])
     pixels = pixels_of(photos, draft.spec)
     seen = np.array([photo.digest in draft.fitted for photo in photos])
     pixels[seen] = pixels[seen, ::-1]
     return pixels
+
+
+def _some_frames(draft: Draft) -> Pixels:
+    kinds = synthetic_frames(draft.spec).values()
+    return np.concatenate(
+        [each[np.linspace(0, len(each) - 1, FRAMES_OF_EACH_KIND, dtype=int)] for each in kinds]
+    )
 
 
 def _served_scores(outputs: Outputs, calibration: Calibration) -> Floats:
