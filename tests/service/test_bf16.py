@@ -169,5 +169,5 @@ def test_a_server_swaps_to_the_variant_and_back(bundle, start_server, tmp_path):
 
     server.as_admin("POST", "/model/swap", json={"bundle": bundle.name}).raise_for_status()
     assert serves(bf16.NAME)
-    server.as_admin("POST", "/model/undo").raise_for_status()
+    server.as_admin("POST", "/model/swap", json={"bundle": None}).raise_for_status()
     assert serves(MODEL)

@@ -17,7 +17,7 @@ from oodguard_training.fitting.add_class import add_class
 from tests.support.bf16 import needs_openvino, pretend_bf16
 from tests.support.pictures import scene, write_classes
 
-TINY = {"backbone": "test_efficientnet.r160_in1k", "size": 128, "groups": False}
+TINY = {"backbone": "test_resnet.r160_in1k", "size": 128, "groups": False}
 SCORES = np.random.default_rng(0).normal(size=400)
 CALIBRATION = Calibration.at_rate(SCORES, 0.05)
 AT_RISK = SCORES[np.abs(SCORES - CALIBRATION.threshold).argsort()[: variants.COMPARED_PHOTOS]]
