@@ -12,6 +12,7 @@ PHOTOS, CAMERA_PHOTOS = 400, 12
 MOST_CONNECTIONS = 256
 LOAD_SHARE = 0.7  # Of the best peer's capacity, in the open loop.
 P99_TARGET = 0.5
+FORM_NAMES = {"A": "PyTorch", "B": "our graph", "B-draft": "our graph, draft"}
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,6 @@ class Case:
     preset: PresetName | None
     targets: dict[Form, float | None]  # Times the best peer of that form; None is only shown.
     batch: int  # What peers try as a worker's dynamic batch.
-    limit_target: float | None = None
 
     @property
     def connections(self) -> int:
@@ -38,17 +38,10 @@ class Case:
 CASES = {
     case.name: case
     for case in (
-        Case(
-            "fast",
-            "fast, 400 px",
-            "fast",
-            {"A": 2, "B": 1.5 if has_bf16() else 1},
-            batch=8,
-            limit_target=0.9,
-        ),
-        Case("balanced", "balanced, 400 px", "balanced", {"A": 2}, batch=4, limit_target=0.9),
-        Case("best", "best, 400 px", "best", {"A": 2}, batch=4, limit_target=0.9),
-        Case("max", "max, 400 px", "max", {"A": 2}, batch=2, limit_target=0.9),
+        Case("fast", "fast, 400 px", "fast", {"A": 2, "B": 1.5 if has_bf16() else 1}, batch=8),
+        Case("balanced", "balanced, 400 px", "balanced", {"A": 2}, batch=4),
+        Case("best", "best, 400 px", "best", {"A": 2}, batch=4),
+        Case("max", "max, 400 px", "max", {"A": 2}, batch=2),
         Case("12mp", "fast, 12 MP", "fast", {"B": 3.5, "B-draft": None}, batch=2),
         Case("32px", "small network, 32 px", None, {"B": 0.8}, batch=16),
     )

@@ -8,12 +8,11 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.speed.cases import CASES
+from benchmarks.speed.cases import CASES, FORM_NAMES
 from benchmarks.speed.figures import number
 from benchmarks.speed.results import OURS, CaseResult
 
 OUR_COLOUR, PEER_COLOUR, INK = "#1f6feb", "#b4bcc6", "#424a53"
-FORM_NAMES = {"A": "PyTorch", "B": "our graph", "B-draft": "our graph, draft"}
 COLUMNS = 2
 STYLE = {"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "oodguard"}
 

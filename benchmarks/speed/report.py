@@ -1,22 +1,29 @@
 """The serving benchmark's results as Markdown."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 
-from benchmarks.speed.cases import CASES, LOAD_SHARE, P99_TARGET, Case
+from benchmarks.speed.cases import CASES, FORM_NAMES, LOAD_SHARE, P99_TARGET, Case
 from benchmarks.speed.figures import number, percentile, ratios, spread, table
+from benchmarks.speed.peers.setup import Form
 from benchmarks.speed.results import OURS, CaseResult
 
 Row = dict[str, object]
 
 
 def report(results: Mapping[str, CaseResult]) -> str:
-    targets = [row for name, result in results.items() for row in _targets(CASES[name], result)]
+    """Each case in full, then the tables of docs/speed.md."""
     parts = [part for name, result in results.items() for part in _details(CASES[name], result)]
     legend = "Medians, with the range over rounds. A peer's worker has one thread.\n"
     machines = {f"{result.cores} cores of {result.processor}" for result in results.values()}
-    heading = f"### Targets\n\nOn {' and '.join(sorted(machines))}.\n"
-    return "\n".join([legend, *parts, heading, table(targets)])
+    heading = f"### Beside the best peer\n\nOn {' and '.join(sorted(machines))}.\n"
+    pairs = [(CASES[name], each, form) for name, each in results.items() for form in each.arrivals]
+    tables = [
+        table([_pair(*pair) | cells(*pair) for pair in pairs])
+        for cells in (_throughput, _latency, _footprint)
+    ]
+    return "\n".join([legend, *parts, heading, *tables])
 
 
 def _tails(milliseconds: Sequence[float]) -> str:
@@ -47,7 +54,7 @@ def _details(case: Case, result: CaseResult) -> Iterator[str]:
             if name in arrivals.milliseconds:
                 row[heading] = _tails(arrivals.milliseconds[name])
             else:
-                row[heading] = "overloaded" if own.form in (form, None) else ""
+                row[heading] = "overloaded" if name == OURS else ""
         row["PSS, MB"], row["Summed peak RSS, MB"] = map(number, (own.proportional_mb, own.peak_mb))
         rows.append(row | {"First answer, s": spread(own.start_seconds)})
     yield table([*rows, {"Server": "Decode and graph", "Requests a second": spread(result.limit)}])
@@ -56,28 +63,49 @@ def _details(case: Case, result: CaseResult) -> Iterator[str]:
         yield table([{"Decoding alone": name, "ms": spread(each)} for name, each in times])
 
 
-def _targets(case: Case, result: CaseResult) -> Iterator[Row]:
-    def row(measure: str, ratio: str, target: str = "", met: bool = False) -> Row:
-        cells: Row = {"Case": case.title, "Measure": measure, "Ratio": ratio, "Target": target}
-        return cells | {"Met": ("yes" if met else "no") if target else ""}
+def _pair(case: Case, result: CaseResult, form: Form) -> Row:
+    framework = result.best_peer(form).split()[0]
+    return {"Case": case.title, "Peer": f"{framework}, {FORM_NAMES[form]}"}
 
-    def throughput(other: str, rates: Sequence[float], least: float | None) -> Row:
-        gains = ratios(result.servers[OURS].rates, rates)
-        measure = f"Requests a second, to {other}"
-        if least is None:
-            return row(measure, spread(gains))
-        return row(measure, spread(gains), f"at least {least:g}", median(gains) >= least)
 
-    for form, least in case.targets.items():
-        peer = result.best_peer(form)
-        yield throughput(peer, result.servers[peer].rates, least)
-    yield throughput("the limit", result.limit, case.limit_target)
-    for form, arrivals in result.arrivals.items():
-        peer, latencies = result.best_peer(form), arrivals.milliseconds
-        measure = f"p99 at {LOAD_SHARE:.0%} of its capacity, to {peer}"
-        target = f"at most {P99_TARGET:g}" if case.targets[form] else ""
-        if OURS in latencies:
-            share = percentile(latencies[OURS], 99) / percentile(latencies[peer], 99)
-            yield row(measure, number(share), target, share <= P99_TARGET)
-        else:
-            yield row(measure, "overloaded", target)
+def _against(target: float, *, met: bool) -> str:
+    return f"{target:g}, {'met' if met else '**missed**'}"
+
+
+def _throughput(case: Case, result: CaseResult, form: Form) -> Row:
+    ours, peer = result.servers[OURS], result.servers[result.best_peer(form)]
+    gains, least = ratios(ours.rates, peer.rates), case.targets[form]
+    return {
+        "Our requests a second": number(ours.capacity),
+        "Peer's": number(peer.capacity),
+        "Ratio": spread(gains),
+        "At least": _against(least, met=median(gains) >= least) if least else "",
+        "Limit": number(median(result.limit)),
+    }
+
+
+def _latency(case: Case, result: CaseResult, form: Form) -> Row:
+    names, latencies = (OURS, result.best_peer(form)), result.arrivals[form].milliseconds
+    alone = [number(percentile(result.servers[name].one_client_ms, 50)) for name in names]
+    # A server that is too slow for the arrivals has no bound on its latency.
+    ours, peer = (percentile(latencies.get(name, [math.inf]), 99) for name in names)
+    met = ours / peer <= P99_TARGET
+    return {
+        "Our median, ms": alone[0],
+        "Peer's median": alone[1],
+        "Our p99": number(ours) if OURS in latencies else "overloaded",
+        "Peer's p99": number(peer),
+        "Ratio": number(ours / peer) if OURS in latencies else "",
+        "At most": _against(P99_TARGET, met=met) if case.targets[form] else "",
+        "Requests": f"{len(latencies[names[1]]):,}",
+    }
+
+
+def _footprint(_: Case, result: CaseResult, form: Form) -> Row:
+    ours, peer = result.servers[OURS], result.servers[result.best_peer(form)]
+    return {
+        "Our MB": number(ours.proportional_mb),
+        "Peer's MB": number(peer.proportional_mb),
+        "Our first answer, s": number(median(ours.start_seconds)),
+        "Peer's": number(median(peer.start_seconds)),
+    }

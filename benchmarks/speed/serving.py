@@ -5,7 +5,7 @@
 Form A is timm and pytorch-ood in PyTorch, B is the bundle's own graph behind Pillow, and B-draft
 decodes JPEGs at reduced scale. Without --case, the cases that WORK has no result for are run.
 Delete WORK/results to measure again, WORK/settings.json to search again, WORK/bundles to refit.
---prepare does all that needs no idle machine: it fits, compiles, and chooses the peers' settings.
+--prepare does what needs no idle machine: it fits the bundles, and fits and compiles the peers.
 """
 
 import argparse
@@ -85,20 +85,20 @@ class Contest:
                 own.proportional_mb = max(own.proportional_mb, server.proportional_mb())
                 own.peak_mb = server.peak_mb()
 
-    def measure_arrivals(self) -> None:
-        """Each form's peers and oodguard, at a share of the capacity of that form's best peer."""
+    def measure_arrivals(self, fewest: int) -> None:
+        """Each form's best peer and oodguard, at a share of that peer's capacity."""
         results = self.result.servers
         for form in self.case.targets:
             note(f"  Fixed arrivals, form {form}")
-            rate = LOAD_SHARE * results[self.result.best_peer(form)].capacity
+            peer = self.result.best_peer(form)
+            rate = LOAD_SHARE * results[peer].capacity
+            seconds = max(self.seconds, fewest / self.rounds / rate)
             # Beyond its capacity a server's queue only grows, and latency tells the run's length.
             latencies: dict[str, list[float]] = {
-                name: []
-                for name, own in results.items()
-                if own.form in (form, None) and own.capacity > rate
+                name: [] for name in (OURS, peer) if results[name].capacity > rate
             }
             for seed in range(self.rounds):
-                arrivals = poisson_arrivals(rate, self.seconds, seed)
+                arrivals = poisson_arrivals(rate, seconds, seed)
                 for name, milliseconds in latencies.items():
                     with self.servers[name].awake() as port:
                         run = open_loop(port, self.requests, arrivals)
@@ -135,9 +135,8 @@ def peers_of(case: Case, bundle: Path, arguments: argparse.Namespace) -> Iterato
 
 
 def prepare(case: Case, bundle: Path, arguments: argparse.Namespace) -> None:
-    requests = [request(photo) for photo in case.photos(arguments.data, arguments.work)]
-    for peer in peers_of(case, bundle, arguments):
-        tuned(peer, case, requests, arguments.work)
+    case.photos(arguments.data, arguments.work)
+    list(peers_of(case, bundle, arguments))
 
 
 def measure(case: Case, bundle: Path, arguments: argparse.Namespace) -> CaseResult:
@@ -151,7 +150,7 @@ def measure(case: Case, bundle: Path, arguments: argparse.Namespace) -> CaseResu
         limit = stack.enter_context(closing(Limit(bundle)))
         limit.use(photos, batches=(1, case.batch))
         contest.measure_capacity(limit)
-        contest.measure_arrivals()
+        contest.measure_arrivals(arguments.arrivals)
     if "B-draft" in case.targets:
         contest.result.decoding_ms = decoding_times(bundle, photos)
     return contest.result
@@ -173,7 +172,8 @@ def main() -> None:
     )
     parser.add_argument("--framework", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS)
     parser.add_argument("--prepare", action="store_true", help="fill WORK, and measure nothing")
-    parser.add_argument("--seconds", type=float, default=2.5, help="of load in each turn")
+    parser.add_argument("--seconds", type=float, default=3, help="of load in each turn")
+    parser.add_argument("--arrivals", type=int, default=100, help="the fewest behind a p99")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="a .png or .svg to write")
     parser.add_argument("--report-only", action="store_true", help="print what WORK holds")
     arguments = parser.parse_args()

@@ -1,14 +1,11 @@
 """Starting a peer with the best settings that a short search finds."""
 
 import json
-import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-
-import psutil  # type: ignore[import-untyped,unused-ignore]
 
 from benchmarks.speed import inputs
 from benchmarks.speed.cases import Case
@@ -113,10 +110,8 @@ def _search(
     def attempt(settings: Settings) -> None:
         with closing(peer.start(settings, requests[0])) as server, server.awake() as port:
             closed_loop(port, requests, settings.workers * settings.batch, SEARCH_SECONDS / 4)
-            before = _seconds_offered(server)
             run = closed_loop(port, requests, case.connections, SEARCH_SECONDS).with_verdicts()
-            seconds = (_seconds_offered(server) - before) / usable_cores()
-        rates[settings] = len(run.answers) / seconds
+        rates[settings] = run.rate
         note(f"  {peer.name}, {settings}: {number(rates[settings])} a second")
 
     for batch in (1, case.batch):
@@ -124,9 +119,3 @@ def _search(
     if peer.framework == "LitServe" and rates[best()] > FAST_QUEUE_RATE:
         attempt(replace(best(), fast_queue=True))
     return best(), rates
-
-
-def _seconds_offered(server: Server) -> float:
-    """The core-seconds that it used or left idle. Other work on the machine is not among them."""
-    cores = psutil.cpu_times(percpu=True)
-    return sum(server.cpu_seconds()) + sum(cores[at].idle for at in os.sched_getaffinity(0))
