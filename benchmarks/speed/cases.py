@@ -12,6 +12,7 @@ PHOTOS, CAMERA_PHOTOS = 400, 12
 MOST_CONNECTIONS = 256
 LOAD_SHARE = 0.7  # Of the best peer's capacity, in the open loop.
 P99_TARGET = 0.5
+LIMIT_TARGET = 0.9  # Of decoding and the graph alone, for each preset.
 FORM_NAMES = {"A": "PyTorch", "B": "our graph", "B-draft": "our graph, draft"}
 
 

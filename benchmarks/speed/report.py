@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 
-from benchmarks.speed.cases import CASES, FORM_NAMES, LOAD_SHARE, P99_TARGET, Case
+from benchmarks.speed.cases import CASES, FORM_NAMES, LIMIT_TARGET, LOAD_SHARE, P99_TARGET, Case
 from benchmarks.speed.figures import number, percentile, ratios, spread, table
 from benchmarks.speed.peers.setup import Form
 from benchmarks.speed.results import OURS, CaseResult
@@ -75,12 +75,15 @@ def _against(target: float, *, met: bool) -> str:
 def _throughput(case: Case, result: CaseResult, form: Form) -> Row:
     ours, peer = result.servers[OURS], result.servers[result.best_peer(form)]
     gains, least = ratios(ours.rates, peer.rates), case.targets[form]
+    share = median(ratios(ours.rates, result.limit))
+    verdict = f" ({_against(LIMIT_TARGET, met=share >= LIMIT_TARGET)})" if form == "A" else ""
     return {
         "Our requests a second": number(ours.capacity),
         "Peer's": number(peer.capacity),
         "Ratio": spread(gains),
         "At least": _against(least, met=median(gains) >= least) if least else "",
         "Limit": number(median(result.limit)),
+        "Our share of it": number(share) + verdict,
     }
 
 

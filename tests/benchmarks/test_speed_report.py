@@ -27,7 +27,8 @@ def last_rows(our_rate, latencies):
 
 def test_ratios_are_to_the_best_peer():
     throughput, latency = last_rows(250, {OURS: [10, 30], "mosec A": [20, 50]})
-    assert throughput == ["mosec, PyTorch", "250", "100", "2.50", "2, met", "300"]
+    assert throughput[:5] == ["mosec, PyTorch", "250", "100", "2.50", "2, met"]
+    assert throughput[5:] == ["300", "0.83 (0.9, **missed**)"]
     assert latency[3:] == ["30.0", "50.0", "0.60", "0.5, **missed**", "2"]
 
 

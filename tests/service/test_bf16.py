@@ -51,9 +51,9 @@ def test_each_image_gets_its_own_outputs_in_any_batch_and_thread(bundle):
     batches = [generator.integers(0, 256, (n, 16, 16, 3), np.uint8) for n in [1, 3, 8, 21] * 4]
     with ThreadPoolExecutor(6) as pool:
         for pixels, outputs in zip(batches, pool.map(guard.engine.outputs, batches), strict=True):
-            assert outputs["score"] == pytest.approx(pixels.mean((1, 2, 3)), rel=0.02)
-            assert outputs["logits"] == pytest.approx(pixels.mean((1, 2)) / 10, rel=0.02)
-            assert outputs["embedding"] == pytest.approx(pixels.mean((2, 3)), rel=0.02)
+            assert outputs["score"] == pytest.approx(pixels.mean((1, 2, 3)), rel=1e-4)
+            assert outputs["logits"] == pytest.approx(pixels.mean((1, 2)) / 10, rel=1e-4)
+            assert outputs["embedding"] == pytest.approx(pixels.mean((2, 3)), rel=1e-4)
 
 
 def test_a_real_network_stays_close_to_onnx_runtime():
@@ -66,7 +66,8 @@ def test_a_real_network_stays_close_to_onnx_runtime():
     )
     assert list(rounded) == list(exact)
     gaps = (rounded["score"] - exact["score"]) / shipped.calibration.scores.std()
-    assert np.abs(gaps).max() < 0.5
+    # Without the instructions, OpenVINO keeps to single precision.
+    assert np.abs(gaps).max() < (0.01 if bf16.unavailable() else 1)
 
 
 @pytest.mark.parametrize("path", ["models/clothing", "tests/fixtures/format-1/models/first"])
@@ -165,7 +166,7 @@ def test_a_server_swaps_to_the_variant_and_back(bundle, start_server, tmp_path):
 
     def serves(variant):
         wait_until(lambda: server.http.get("/model").json()["variant"] == variant, 30)
-        return server.predict(flat(8)).json()["ood_score"] == pytest.approx(8, rel=0.02)
+        return server.predict(flat(8)).json()["ood_score"] == pytest.approx(8, rel=1e-4)
 
     server.as_admin("POST", "/model/swap", json={"bundle": bundle.name}).raise_for_status()
     assert serves(bf16.NAME)

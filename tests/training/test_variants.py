@@ -91,7 +91,7 @@ def test_the_variant_is_served_within_the_tolerance_of_the_main_graph(offering, 
         guard = Guard.load(offering.path, "cpu")
         scores[guard.variant] = [each.ood_score for each in guard.predict_many(images)]
     tolerance = offering.manifest.score_tolerance
-    assert scores[bf16.NAME] == pytest.approx(scores[MODEL], abs=tolerance, rel=0.05)
+    assert scores[bf16.NAME] == pytest.approx(scores[MODEL], abs=tolerance)
 
 
 @needs_openvino

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from oodguard.images import Pixels
 
-NAME = "openvino-bf16"
+NAME, PRECISION = "openvino-bf16", "bf16"
 TELEMETRY = "openvino_telemetry"
 
 _lock = threading.Lock()
@@ -82,7 +82,7 @@ class Runner:
 
 def _compile(model: bytes, streams: int, threads: int) -> Any:
     settings = {
-        "INFERENCE_PRECISION_HINT": "bf16",
+        "INFERENCE_PRECISION_HINT": PRECISION,
         # With no streams, it starts no thread, and runs on the caller's.
         "NUM_STREAMS": streams if streams * threads > 1 else 0,
         "INFERENCE_NUM_THREADS": streams * threads,
