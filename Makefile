@@ -2,6 +2,7 @@ PYTHON ?= python3
 EXTRAS ?=
 BUNDLE ?=
 ARGS ?=
+JOBS ?= logical
 
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
@@ -20,8 +21,9 @@ run: install  ## Serve BUNDLE, or the shipped clothing model
 
 install: $(call installed,$(EXTRAS))  ## Install into .venv, with EXTRAS=train,cuda,heic,hf,parquet
 
+# A file stays in one process, as its tests share servers and fitted bundles. JOBS=0 is serial.
 test: $(DEVELOPMENT)  ## REAL_PHOTOS=DIR adds the tests on real photos
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --maxprocesses=4 --dist=loadfile $(ARGS)
 
 lint: $(DEVELOPMENT)
 	$(BIN)/ruff check .

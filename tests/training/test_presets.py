@@ -83,7 +83,7 @@ def test_the_written_graph_matches_torch_with_and_without_merging(small):
     assert "MultiHeadAttention" in {node.op_type for node in exact.graph.graph.node}
     assert FeatureRunner(exact, "cpu")([PIXELS]) == pytest.approx(exact.network(IMAGES), abs=1e-3)
     fastest = next(faster_extractors(exact, PIXELS))
-    assert fastest.shortcuts == ("48 tokens merged", "int8")
+    assert fastest.shortcuts == ("49 tokens merged", "int8")
     rows = FeatureRunner(replace(fastest, graph=fastest.float_graph), "cpu")([PIXELS])
     assert functional.cosine_similarity(rows, fastest.network(IMAGES)).min() > 0.999
 

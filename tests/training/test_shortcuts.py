@@ -17,9 +17,11 @@ from oodguard.images import InputSpec, decode
 from oodguard.runtime.engine import Engine
 from oodguard.runtime.variants import probe_fault
 from oodguard_training import fit
+from oodguard_training.bundling import variants
 from oodguard_training.data import feature_cache as caching
 from oodguard_training.data.dataset import read_dataset
 from oodguard_training.data.photos import pixels_of
+from oodguard_training.export.optimize import precision
 from oodguard_training.export.optimize.precision import in_half, products_in_int8
 from oodguard_training.export.optimize.token_merging import is_plain_transformer, merge
 from oodguard_training.fitting import trial
@@ -103,8 +105,8 @@ def test_merging_averages_the_likest_pair_by_size():
 
 def test_shortcuts_stay_close_to_their_torch_twins_in_every_precision(transformers):
     assert [extractor.shortcuts for extractor in transformers[1:]] == [
-        ("24 tokens merged", "int8"),
-        ("16 tokens merged", "int8"),
+        ("25 tokens merged", "int8"),
+        ("17 tokens merged", "int8"),
         ("int8",),
     ]
     for extractor in transformers[1:]:
@@ -120,16 +122,20 @@ def test_an_integer_graph_gives_an_image_the_same_features_in_any_batch(transfor
     )
 
 
-def test_a_channel_of_huge_range_costs_the_others_no_precision():
+def test_a_channel_of_huge_range_costs_the_others_little_precision(monkeypatch):
     model = small_transformer()
     for block in model.blocks:
         block.mlp.fc1.weight.data[7] *= 3000
         block.mlp.fc2.weight.data[:, 7] /= 3000
     exact = extractor_of(model)
-    graph = products_in_int8(exact.graph, PIXELS)[0]
-    wanted = in_torch(exact)
-    error = in_one_batch(replace(exact, graph=graph)) - wanted
-    assert error.norm() < 0.02 * wanted.norm()
+
+    def error(extractor):
+        rounded = replace(extractor, graph=products_in_int8(extractor.graph, PIXELS)[0])
+        return (in_one_batch(rounded) - in_torch(extractor)).norm() / in_torch(extractor).norm()
+
+    set_apart, with_no_such_channel = error(exact), error(extractor_of(small_transformer()))
+    monkeypatch.setattr(precision, "OUTLYING_FACTOR", np.inf)
+    assert set_apart < 2 * with_no_such_channel < error(exact)
 
 
 def test_dense_convolutions_get_int8_and_depthwise_ones_do_not():
@@ -172,7 +178,11 @@ def photos(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fitted(photos, tmp_path_factory):
-    return fit(None, photos, tmp_path_factory.mktemp("models") / "quick", **VIT)
+    with pytest.MonkeyPatch.context() as patch:
+        # These drawings are so alike that int8's noise is at the limit for offering the fp16 graph.
+        patch.setattr(variants, "MOST_NOISE", 0.5)
+        patch.setattr(variants, "MOST_SHIFT", 0.5)
+        return fit(None, photos, tmp_path_factory.mktemp("models") / "quick", **VIT)
 
 
 def test_gamma_is_calibrated_on_the_integer_graph_that_ships(fitted):

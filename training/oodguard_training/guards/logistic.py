@@ -16,7 +16,7 @@ from torch.nn import functional
 
 MOST_STEPS, HISTORY, MOST_HALVINGS, SUFFICIENT_DECREASE = 60, 10, 20, 1e-4
 # It stops once a Newton step would take less than this share off the loss.
-TOLERANCE = 1e-5
+TOLERANCE = 1e-6
 LOGITS_AT_ONCE = 2_000_000  # So that they stay in the processor's cache.
 PRINCIPAL_AXES, SPECTRUM_ROWS = 64, 2048
 
