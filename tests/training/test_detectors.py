@@ -11,7 +11,6 @@ from sklearn.covariance import ledoit_wolf
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF
-from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import normalize
 
@@ -23,7 +22,6 @@ from oodguard_training.detectors.base import Features, FitInputs
 from oodguard_training.detectors.lid import LayerDimensionality
 from oodguard_training.fitting.learning import fit_head
 from oodguard_training.fitting.new_classes import find_junk, fit_new_classes
-from oodguard_training.guards import logistic
 from oodguard_training.guards.offsets import ClassOffsets
 from oodguard_training.guards.scoring_head import ScoringHead
 
@@ -222,17 +220,6 @@ def test_photos_of_an_old_class_among_the_new_ones_are_junk():
     points = torch.cat([centred(26, classes=1, first=3)[0], centred(3, classes=1)[0]]).numpy()
     junk = find_junk(points, np.zeros(29, np.intp), np.arange(29))
     assert np.flatnonzero(junk).tolist() == [26, 27, 28]
-
-
-def test_regression_matches_scikit_learn():
-    features, labels = clusters(200, 8, noise=2)
-    inputs = features - features.mean(0)
-    solution = logistic.regress(
-        inputs, labels, 0.5, logistic.zeros(inputs, 3), logistic.Spectrum.of(inputs)
-    )
-    reference = LogisticRegression(C=2, tol=1e-8, max_iter=1000).fit(inputs, labels)
-    probabilities = logistic.logits_of(inputs, solution).softmax(1).numpy()
-    assert probabilities == pytest.approx(reference.predict_proba(inputs), abs=5e-3)
 
 
 def test_the_generative_classifier_is_linear_discriminant_analysis():

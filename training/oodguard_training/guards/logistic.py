@@ -16,7 +16,11 @@ from torch.nn import functional
 
 MOST_STEPS, HISTORY, MOST_HALVINGS, SUFFICIENT_DECREASE = 60, 10, 20, 1e-4
 # It stops once a Newton step would take less than this share off the loss.
-TOLERANCE = 1e-6
+# Large problems stop sooner: their passes are dear, and the last digits change no label.
+TOLERANCE_PER_LOGIT, LEAST_TOLERANCE, MOST_TOLERANCE = 1e-11, 1e-7, 1e-3
+# The longest step, as a share of the solution. Weights that overshoot lose all curvature, and take
+# dozens of passes to come back.
+TRUST_RADIUS = 0.5
 LOGITS_AT_ONCE = 2_000_000  # So that they stay in the processor's cache.
 PRINCIPAL_AXES, SPECTRUM_ROWS = 64, 2048
 
@@ -51,6 +55,8 @@ class _Point:
     gradient: Tensor
     curvature: Tensor
     """[K, 1]: the loss's second derivative in each bias."""
+    centres: Tensor
+    """[K, D]: for each class, about the mean of the rows that this curvature comes from."""
 
 
 def zeros(inputs: Tensor, class_count: int) -> Tensor:
@@ -74,13 +80,16 @@ def regress(
     decay = penalty / max(1, len(labels))
     evaluate = partial(_evaluate, inputs, labels, shares / shares.sum(), decay)
     point, history = evaluate(start), deque[tuple[Tensor, Tensor, float]](maxlen=HISTORY)
+    tolerance = TOLERANCE_PER_LOGIT * len(labels) * len(start)
+    tolerance = min(max(tolerance, LEAST_TOLERANCE), MOST_TOLERANCE)
     for _ in range(MOST_STEPS):
-        precondition = partial(_precondition, spectrum, point.curvature, decay)
+        precondition = partial(_precondition, spectrum, point, decay)
         direction = -_two_loops(point.gradient, history, precondition)
         slope = _dot(point.gradient, direction)
-        if -slope / 2 <= TOLERANCE * point.loss:
+        if -slope / 2 <= tolerance * point.loss:
             break
-        for length in (0.5**halvings for halvings in range(MOST_HALVINGS)):
+        reach = TRUST_RADIUS * float(point.solution.norm() / direction.norm())
+        for length in (min(reach or 1, 1) / 2**halvings for halvings in range(MOST_HALVINGS)):
             tried = evaluate(point.solution.add(direction, alpha=length))
             if tried.loss <= point.loss + SUFFICIENT_DECREASE * length * slope:
                 break
@@ -98,26 +107,38 @@ def _evaluate(
 ) -> _Point:
     weight, bias = solution[:, :-1].contiguous(), solution[:, -1].contiguous()
     loss = decay * _dot(weight, weight) / 2
-    by_weight, by_bias, curvature = decay * weight, torch.zeros_like(bias), torch.zeros_like(bias)
+    by_weight, own_sums = torch.zeros(2, *weight.shape)
+    by_bias, curvature, own_totals = torch.zeros(3, len(bias))
     size = max(1, LOGITS_AT_ONCE // len(solution))
     for rows, own, share in zip(*(x.split(size) for x in (inputs, labels, shares)), strict=True):
-        cells = torch.arange(len(own)), own
+        cells, weighted = (torch.arange(len(own)), own), rows * share[:, None]
         logs = functional.linear(rows, weight, bias).log_softmax(1)
         loss -= _dot(share.double(), logs[cells].double())
         errors = logs.exp_()
         curvature += share @ errors.addcmul(errors, errors, value=-1)
+        # Added to the errors, this gives p (1 - p) for a row's own class, and p for the others.
+        rest = 1 - errors[cells].square()
+        own_sums.index_add_(0, own, weighted * rest[:, None])
+        own_totals.index_add_(0, own, share * rest)
         errors[cells] -= 1
         by_bias += share @ errors
-        by_weight.addmm_(errors.T, rows * share[:, None])
-    return _Point(solution, loss, torch.cat([by_weight, by_bias[:, None]], 1), curvature[:, None])
+        by_weight.addmm_(errors.T, weighted)
+    centres = (by_weight + own_sums) / (by_bias + own_totals + decay)[:, None]
+    gradient = torch.cat([by_weight.add_(weight, alpha=decay), by_bias[:, None]], 1)
+    return _Point(solution, loss, gradient, curvature[:, None], centres)
 
 
-def _precondition(spectrum: Spectrum, curvature: Tensor, decay: float, gradient: Tensor) -> Tensor:
-    """Divide by the Hessian that each class would have if its curvature were alike in all rows."""
-    by_weight, rest = gradient[:, :-1], 1 / (curvature * spectrum.rest + decay)
+def _precondition(spectrum: Spectrum, point: _Point, decay: float, gradient: Tensor) -> Tensor:
+    """Divide by the Hessian that each class would have if the rows that give it curvature were
+    spread about their own centre as all rows are about zero.
+    """
+    curvature, by_bias = point.curvature, gradient[:, -1:]
+    by_weight = gradient[:, :-1].addcmul(point.centres, by_bias, value=-1)
+    rest = 1 / (curvature * spectrum.rest + decay)
     along = (by_weight @ spectrum.axes) * (1 / (curvature * spectrum.variances + decay) - rest)
     weights = (by_weight * rest).addmm_(along, spectrum.axes.T)
-    return torch.cat([weights, gradient[:, -1:] / (curvature + decay)], 1)
+    biases = by_bias / (curvature + decay) - (point.centres * weights).sum(1, keepdim=True)
+    return torch.cat([weights, biases], 1)
 
 
 def _two_loops(
