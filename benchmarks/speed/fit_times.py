@@ -1,12 +1,13 @@
 """The time of `fit` and `add-class` from start to end, and beside it another checkout's.
 
-    python -m benchmarks.speed.fit_times DATA [--against CHECKOUT] [--only fast best classes]
+    python -m benchmarks.speed.fit_times DATA [--against CHECKOUT] [--only fast classes head]
 
-Every run is a fresh process, with the backbone already downloaded. A first run has an empty cache,
-which the second finds warm. `classes` has too many for the other checkout, which it leaves out.
+Every run is a fresh process, with the backbone already downloaded. The cache of features starts empty.
+`classes` and `head` are the large cases, which the other checkout is spared.
 """
 
-import resource
+import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from itertools import product
@@ -23,21 +24,25 @@ from benchmarks.speed.processes import OODGUARD, ROOT, run_timed
 from oodguard.folders import find_images
 from oodguard_training.fitting.config import PRESETS
 
-PARTS = ("fast", "best", "classes")
+PRESET_PARTS = ("fast", "best")
+PARTS = (*PRESET_PARTS, "classes", "head")
 TINY = Path("tiny/tiny-imagenet-200/train")
 PHOTOS, ADDED_PHOTOS, PHOTOS_PER_CLASS = 300, 30, 10
 
 Job = tuple[str, tuple[object, ...]]
 
 
+def command(*words: object) -> tuple[object, ...]:
+    return (*OODGUARD, *words, "--device=cpu")
+
+
 def usual_jobs(data: Path, scratch: Path, preset: str) -> Iterator[Job]:
     photos = inputs.link_into(scratch / "photos", inputs.sample(data / inputs.CLOTHING, PHOTOS))
     daisies = inputs.sample(data / inputs.FLOWERS / "daisy", ADDED_PHOTOS)
-    for turn in ("first", "second"):
-        words = ("fit", photos, f"--preset={preset}", "-o", scratch / turn)
-        yield f"`fit --preset {preset}`, {PHOTOS} photos, {turn} run", words
+    words = command("fit", photos, f"--preset={preset}", "-o", scratch / "first")
+    yield f"`fit --preset {preset}`, {PHOTOS} photos", words
     new = inputs.link_into(scratch / "new", daisies)
-    words = ("add-class", scratch / "first", new, "-o", scratch / "added")
+    words = command("add-class", scratch / "first", new, "-o", scratch / "added")
     yield f"`add-class` on `{preset}`, {ADDED_PHOTOS} photos", words
 
 
@@ -57,12 +62,18 @@ def write_many_classes(data: Path, folder: Path, count: int) -> Path:
 def many_classes(data: Path, scratch: Path, count: int) -> Iterator[Job]:
     photos = write_many_classes(data, scratch / "photos", count)
     # So few small photos a class let blank frames in, which is beside the point here.
-    words = ("fit", photos, "--preset=fast", "--size=64", "--force", "-o", scratch / "bundle")
+    words = command("fit", photos, "--preset=fast", "--size=64", "--force", "-o", scratch / "out")
     yield f"`fit --preset fast --size 64`, {count:,} classes of {PHOTOS_PER_CLASS} photos", words
 
 
+def large_head() -> Iterator[Job]:
+    words = (sys.executable, "-m", "benchmarks.fit_scale", "--classes=1000", "--images=100000")
+    yield "The head and `auto`, 1,000 classes, 100,000 synthetic features", words
+
+
 def processor_seconds() -> float:
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    """Of this process, and of its children that have ended."""
+    return sum(os.times()[:4])
 
 
 def main() -> None:
@@ -71,13 +82,13 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--classes", type=int, default=2000, help="at most 4,800")
     given = parser.parse_args()
-    for preset in ("fast", "best"):
+    for preset in PRESET_PARTS:
         hf_hub_download(f"timm/{PRESETS[preset].backbone}", "model.safetensors")
 
     rows = []
     checkouts = filter(None, (given.against, ROOT))
     for _, part, checkout in product(range(given.rounds), given.only, checkouts):
-        if part == "classes" and checkout != ROOT:
+        if part not in PRESET_PARTS and checkout != ROOT:
             continue
         with tempfile.TemporaryDirectory() as name:
             scratch = Path(name)
@@ -85,12 +96,13 @@ def main() -> None:
                 "XDG_CACHE_HOME": str(scratch / "cache"),
                 "PYTHONPATH": f"{checkout / 'service'}:{checkout / 'training'}",
             }
-            jobs = usual_jobs(given.data, scratch, part)
-            if part == "classes":
-                jobs = many_classes(given.data, scratch, given.classes)
-            for title, words in jobs:
+            large = {
+                "classes": many_classes(given.data, scratch, given.classes),
+                "head": large_head(),
+            }
+            for title, words in large.get(part) or usual_jobs(given.data, scratch, part):
                 before = processor_seconds()
-                run = run_timed(*OODGUARD, *words, "--device=cpu", **variables)
+                run = run_timed(*words, **variables)
                 note(f"{title}, in {checkout}: {run.seconds:.1f} s")
                 rows.append(
                     {

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from oodguard.calibration.held_out import UNLABELLED
 from oodguard.calibration.outliers import describe_accepted
@@ -48,7 +47,7 @@ def write_reports(summary: Summary) -> None:
         manifest=manifest,
         calibration=summary.bundle.calibration,
         lets_in=describe_accepted(summary.outliers_accepted),
-        histogram=figure_uri(_histogram(summary)),
+        histogram=_histogram_uri(summary),
         confusion=_confusion(summary),
         junk=[tile(f.path, f.reason, alert=False) for f in dataset.found("junk")[:MOST_SHOWN]],
         disagreements=[
@@ -97,7 +96,9 @@ def _confusion(summary: Summary) -> tuple[list[str], list[list[int]]]:
     return [classes[label] for label in kept], counts.tolist()
 
 
-def _histogram(summary: Summary) -> Figure:
+def _histogram_uri(summary: Summary) -> str:
+    from matplotlib.figure import Figure  # slow to import, and `add-class` draws nothing
+
     figure = Figure(figsize=(6, 2.6))
     axes = figure.subplots()
     calibration, test = np.split(summary.scores, [len(summary.dataset.calibration)])
@@ -110,4 +111,4 @@ def _histogram(summary: Summary) -> Figure:
     axes.set(xlabel="OOD score (rejected from γ up)", ylabel="photos")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
-    return figure
+    return figure_uri(figure)
