@@ -2,7 +2,7 @@
 
     python -m benchmarks.speed.fit_times DATA [--against CHECKOUT] [--only fast classes head]
 
-Every run is a fresh process, with the backbone already downloaded. The cache of features starts empty.
+Every run is a fresh process, with the backbone already downloaded and no features cached.
 `classes` and `head` are the large cases, which the other checkout is spared.
 """
 

@@ -12,7 +12,7 @@ from fractions import Fraction
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import optimize, stats
+from scipy import optimize, special
 
 Scores = NDArray[np.float64]
 
@@ -170,7 +170,7 @@ def _tango_low(gained: int, lost: int, count: int) -> float:
     """The lowest difference of shares that the score test does not reject."""
     if lost == count:
         return -1.0
-    critical = float(stats.norm.ppf(_TAILS[1]))
+    critical = float(special.ndtri(_TAILS[1]))
 
     def excess(difference: float) -> float:
         # `share_lost` is the maximum-likelihood one, given this difference.
@@ -221,6 +221,6 @@ def _figures(inside: Scores, outsides: Sequence[Scores]) -> Scores:
 
 def _binomial(value: float, trials: float) -> Estimate:
     hits, misses = value * trials, (1 - value) * trials
-    low = stats.beta.ppf(_TAILS[0], hits, misses + 1) if hits > 0 else 0.0
-    high = stats.beta.ppf(_TAILS[1], hits + 1, misses) if misses > 0 else 1.0
+    low = special.betaincinv(hits, misses + 1, _TAILS[0]) if hits > 0 else 0.0
+    high = special.betaincinv(hits + 1, misses, _TAILS[1]) if misses > 0 else 1.0
     return Estimate(value, float(low), float(high))

@@ -10,6 +10,7 @@ from typer.core import TyperCommand
 
 from oodguard.errors import UsageError
 from oodguard.options import Device
+from oodguard_training.commands.importing import lasting_imports
 from oodguard_training.commands.signature import with_options
 from oodguard_training.evaluate.config import EvalConfig, Family
 
@@ -64,11 +65,12 @@ def evaluate(
     for output in filter(None, (json, report)):
         _check_writable(output)
 
-    from oodguard_training.evaluate.comparison_tables import comparison_tables, listed_photos
-    from oodguard_training.evaluate.report import write_evaluation_report
-    from oodguard_training.evaluate.run import evaluate as run
-    from oodguard_training.evaluate.tables import print_evaluation
-    from oodguard_training.progress import say
+    with lasting_imports():
+        from oodguard_training.evaluate.comparison_tables import comparison_tables, listed_photos
+        from oodguard_training.evaluate.report import write_evaluation_report
+        from oodguard_training.evaluate.run import evaluate as run
+        from oodguard_training.evaluate.tables import print_evaluation
+        from oodguard_training.progress import say
 
     evaluation = run(
         bundle,
