@@ -229,10 +229,11 @@ def test_the_generative_classifier_is_linear_discriminant_analysis():
     assert (predicted == reference.predict(normalize(queries))).mean() > 0.98
 
 
-@pytest.mark.parametrize("name", ["msp", "generative"])
-def test_confidence_matches_accuracy_on_fresh_data_even_when_overfitting_is_easy(name):
-    scoring_head = fitted(name, *clusters(400, 300, classes=5, noise=5))
-    features, labels = clusters(4000, 300, classes=5, noise=5, seed=1)
+@pytest.mark.parametrize(("name", "count"), [("msp", 400), ("generative", 400), ("msp", 9300)])
+def test_confidence_matches_accuracy_on_fresh_data_even_when_overfitting_is_easy(name, count):
+    noise = 5 if count < 1000 else 9
+    scoring_head = fitted(name, *clusters(count, 300, classes=5, noise=noise))
+    features, labels = clusters(4000, 300, classes=5, noise=noise, seed=1)
     confidence, predicted = scoring_head(features)[0].softmax(1).max(1)
     accuracy = float((predicted == labels).float().mean())
     assert 0.5 < accuracy < 0.95

@@ -8,11 +8,9 @@ from oodguard_training.fitting.config import PRESETS, FitConfig
 from oodguard_training.fitting.source import TorchSource
 from oodguard_training.models.ensemble import ENSEMBLES, create_ensemble
 from oodguard_training.models.extractor import FeatureExtractor
-from oodguard_training.models.loader import (
-    Preprocessing,
-    published_preprocessing,
-)
+from oodguard_training.models.loader import published_preprocessing
 from oodguard_training.models.normalisation import Normalisation
+from oodguard_training.models.preprocessing import Preprocessing
 from oodguard_training.models.stages import Taps
 from oodguard_training.options import flag_of
 

@@ -20,6 +20,7 @@ PENALTIES = (1.0, 0.1, 0.01)
 UNTUNED_PENALTY = 0.03
 FOLDS = 3
 MOST_TUNING_PHOTOS = 10_000
+ENOUGH_HELD_OUT = 3000  # To choose two numbers on. A fold of this size is the only one.
 
 
 class LinearHead(Fitted):
@@ -87,14 +88,15 @@ def _tune(
     fold_of = _folds(labels, groups[sample])
     logits = inputs.new_empty(len(PENALTIES), len(labels), class_count)
     means = [zeros(inputs, class_count) for _ in PENALTIES]
-    for fold in range(FOLDS):
+    folds = 1 if (fold_of == 0).sum() >= ENOUGH_HELD_OUT else FOLDS
+    for fold in range(folds):
         held = fold_of == fold
         rows, solution = inputs[~held], zeros(inputs, class_count)
         for index, penalty in enumerate(PENALTIES):
             solution = regress(rows, labels[~held], penalty, solution, spectrum)
             logits[index, held] = logits_of(inputs[held], solution)
-            means[index] += solution / FOLDS
-    tested = fold_of != NEVER_LEFT_OUT
+            means[index] += solution / folds
+    tested = (fold_of != NEVER_LEFT_OUT) & (fold_of < folds)
     fits = [_best_inverse_temperature(candidate[tested], labels[tested]) for candidate in logits]
     best = min(range(len(PENALTIES)), key=lambda index: fits[index][0])
     return PENALTIES[best], fits[best][1], means[best]
