@@ -158,7 +158,7 @@ def main() -> None:
                 limit = seconds_of(partial(jobs.predict, jobs.scratch / "unseen")) / jobs.count
             rows += [row(job, limit) for part in given.only for job in getattr(jobs, part)()]
     print("Processor seconds.\n")
-    print(table(sorted(rows[::-1], key=lambda each: each["Job"])))
+    print(table(sorted(rows, key=lambda each: (each["Job"], len(each["Photos judged"])))))
 
 
 if __name__ == "__main__":
