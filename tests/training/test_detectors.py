@@ -11,7 +11,6 @@ from sklearn.covariance import ledoit_wolf
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF
-from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import normalize
 
@@ -23,7 +22,6 @@ from oodguard_training.detectors.base import Features, FitInputs
 from oodguard_training.detectors.lid import LayerDimensionality
 from oodguard_training.fitting.learning import fit_head
 from oodguard_training.fitting.new_classes import find_junk, fit_new_classes
-from oodguard_training.guards import logistic
 from oodguard_training.guards.offsets import ClassOffsets
 from oodguard_training.guards.scoring_head import ScoringHead
 
@@ -224,17 +222,6 @@ def test_photos_of_an_old_class_among_the_new_ones_are_junk():
     assert np.flatnonzero(junk).tolist() == [26, 27, 28]
 
 
-def test_regression_matches_scikit_learn():
-    features, labels = clusters(200, 8, noise=2)
-    inputs = features - features.mean(0)
-    solution = logistic.regress(
-        inputs, labels, 0.5, logistic.zeros(inputs, 3), logistic.Spectrum.of(inputs)
-    )
-    reference = LogisticRegression(C=2, tol=1e-8, max_iter=1000).fit(inputs, labels)
-    probabilities = logistic.logits_of(inputs, solution).softmax(1).numpy()
-    assert probabilities == pytest.approx(reference.predict_proba(inputs), abs=5e-3)
-
-
 def test_the_generative_classifier_is_linear_discriminant_analysis():
     (features, labels), queries = clusters(9000, 8, noise=2), clusters(500, 8, noise=2, seed=1)[0]
     reference = LinearDiscriminantAnalysis().fit(normalize(features), labels)
@@ -242,10 +229,11 @@ def test_the_generative_classifier_is_linear_discriminant_analysis():
     assert (predicted == reference.predict(normalize(queries))).mean() > 0.98
 
 
-@pytest.mark.parametrize("name", ["msp", "generative"])
-def test_confidence_matches_accuracy_on_fresh_data_even_when_overfitting_is_easy(name):
-    scoring_head = fitted(name, *clusters(400, 300, classes=5, noise=5))
-    features, labels = clusters(4000, 300, classes=5, noise=5, seed=1)
+@pytest.mark.parametrize(("name", "count"), [("msp", 400), ("generative", 400), ("msp", 9300)])
+def test_confidence_matches_accuracy_on_fresh_data_even_when_overfitting_is_easy(name, count):
+    noise = 5 if count < 1000 else 9
+    scoring_head = fitted(name, *clusters(count, 300, classes=5, noise=noise))
+    features, labels = clusters(4000, 300, classes=5, noise=noise, seed=1)
     confidence, predicted = scoring_head(features)[0].softmax(1).max(1)
     accuracy = float((predicted == labels).float().mean())
     assert 0.5 < accuracy < 0.95

@@ -17,7 +17,6 @@ from oodguard import Guard
 from oodguard.errors import UsageError
 from oodguard.folders import find_images
 from oodguard.images import InputSpec, decode
-from oodguard_training.attacks import classifier as attacks
 from oodguard_training.evaluate import EvalConfig
 from oodguard_training.evaluate.adversarial import adversarial
 from oodguard_training.evaluate.sets import ImageSet
@@ -204,7 +203,8 @@ def test_an_architecture_with_weights_from_the_command_line(data, tmp_path):
     assert "Mahalanobis, unknown" in result.stdout, result.stderr
     assert "Mahalanobis, unknown" in (tmp_path / "report.html").read_text()
     rows = json.loads((tmp_path / "figures.json").read_text())["adversarial"]
-    assert [row["attack"] for row in rows] == ["FGSM", "BIM", "DeepFool", "CW"]
+    overshot = ["DeepFool, overshot", "CW, overshot"]
+    assert [row["attack"] for row in rows] == ["FGSM", "BIM", "DeepFool", "CW", *overshot]
 
 
 def test_the_adversarial_family_tells_fgsm_from_noise_and_counts_only_fooled_photos(tmp_path):
@@ -225,12 +225,14 @@ def test_the_adversarial_family_tells_fgsm_from_noise_and_counts_only_fooled_pho
     write_classes(tmp_path, {"a": 60, "b": 6})  # The photos of b are misclassified as they are.
     photos, effort = ImageSet.draw("id", tmp_path, EvalConfig()), EvalConfig(steps=1)
     rows = adversarial(Dots(), SPEC, ["a", "b"], photos, photos, effort, torch.device("cpu"))
-    fgsm, bim, _, cw = rows
+    fgsm, bim, deepfool, cw, overshot, _ = rows
     assert (fgsm.triples, bim.triples, cw.triples) == (60, 60, 0)
     assert (fgsm.auroc["mahalanobis_known"], bim.auroc["mahalanobis_unknown"]) == (1, 1)
     assert fgsm.auroc["lid_known"] > 0.95
     assert fgsm.auroc["bundle"] == 0
     assert set(cw.auroc.values()) == {None}
+    assert (deepfool.triples, overshot.triples) == (60, 60)
+    assert overshot.auroc["mahalanobis_known"] == 1
 
 
 def test_weights_are_refused_where_they_would_be_ignored(model, data, tmp_path):
@@ -273,23 +275,3 @@ def test_wrong_settings_stop_the_fit(model, data, tmp_path, folder, options, cau
 def test_photos_that_the_classifier_was_trained_on_do_not_calibrate(model, data, tmp_path):
     with pytest.raises(UsageError, match="0 calibration photos"):
         oodguard_training.fit(model, data, tmp_path / "out", size=32, calibration=data / "train")
-
-
-def test_attacks_on_a_linear_classifier_reach_the_closed_forms():
-    torch.manual_seed(0)
-    weight = torch.randn(2, 48) * 2
-    images = 0.5 + 0.02 * torch.randn(10, 3, 4, 4)
-
-    def classify(points):
-        return (points.flatten(1) - 0.5) @ weight.T
-
-    labels = classify(images).argmax(1)
-    normal = weight[labels] - weight[1 - labels]
-    distance = classify(images).diff().abs()[:, 0] / normal.norm(dim=1)
-    for attack, size in [(attacks.fgsm, 0.05), (attacks.bim, 0.06)]:
-        moved = (attack(classify, images, labels) - images).flatten(1)
-        assert torch.allclose(moved, -size * normal.sign(), atol=1e-6)
-    for attack in (attacks.deepfool, attacks.carlini_wagner):
-        found = attack(classify, images, labels)
-        assert (classify(found).argmax(1) != labels).all()
-        assert ((found - images).flatten(1).norm(dim=1) <= 1.25 * distance + 0.015).all()

@@ -1,7 +1,7 @@
 """The four attacks of Lee et al. (2018). They aim at the classifier, and know of no detector.
 
 DeepFool and Carlini-Wagner stop at the decision boundary. The code behind Lee et al.'s tables goes
-far past it, which is much easier to detect, so each also has an `overshot` form that does the same.
+far past it, which changes what detects them, so each has an `overshot` form that does the same.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,15 +15,28 @@ from torch.nn import functional
 from oodguard_training.attacks.apgd import loss_and_gradient
 
 Classify = Callable[[Tensor], Tensor]
+ClassifierAttack = Callable[[Classify, Tensor, Tensor], Tensor]
 
 FGSM_STEP = 0.05
 BIM_STEP, BIM_STEPS = 0.01, 6
 DEEPFOOL_STEPS, DEEPFOOL_RIVALS, DEEPFOOL_OVERSHOOT = 5, 9, 1.1
 CW_STEPS, CW_RATE = 100, 0.002
-# Their multiplier is 0.6, and their gradients are divided by the 10 classes.
+# Their multiplier for a CIFAR-10 DenseNet is 0.6, on gradients divided by the 10 classes.
 LEE_DEEPFOOL_OVERSHOOT = 6.0
-# Their rate is 0.01 standard deviations of a pixel.
+# Their rate is 0.01 standard deviations of a pixel. On a CIFAR-10 DenseNet, the slowest image of
+# a batch as large as theirs took 7 steps.
 LEE_CW_STEPS, LEE_CW_RATE = 8, 0.0025
+
+
+def attacks_by_name(cw_steps: int = CW_STEPS) -> dict[str, ClassifierAttack]:
+    return {
+        "FGSM": fgsm,
+        "BIM": bim,
+        "DeepFool": deepfool,
+        "CW": partial(carlini_wagner, steps=cw_steps),
+        "DeepFool, overshot": overshot_deepfool,
+        "CW, overshot": partial(overshot_carlini_wagner, steps=cw_steps),
+    }
 
 
 def fgsm(classify: Classify, images: Tensor, labels: Tensor, step: float = FGSM_STEP) -> Tensor:
@@ -72,7 +85,7 @@ def carlini_wagner(
     classify: Classify, images: Tensor, labels: Tensor, steps: int = CW_STEPS
 ) -> Tensor:
     """Minimise |x' - x|^2 + max(z_y - z_rival, 0) with Adam; keep the nearest point that fools."""
-    best, least = images.clone(), torch.full((len(images),), torch.inf, device=images.device)
+    best, least = images.clone(), images.new_full((len(images),), torch.inf)
     for points, fooled in islice(_descend(classify, images, labels, CW_RATE, pull=1), steps):
         distance = (points - images).square().sum((1, 2, 3))
         better = fooled & (distance < least)
@@ -85,8 +98,9 @@ def overshot_carlini_wagner(
 ) -> Tensor:
     """Without the distance term, so that Adam's momentum carries each image past the boundary.
 
-    Lee et al. stop when a whole batch is fooled. Here an image stops at `LEE_CW_STEPS`, or when it
-    is fooled if that is later, and so does not depend on its batch.
+    Lee et al.'s code has the term, but x' and x share their memory there, so it is always zero. It
+    stops one step after a whole batch is past the hinge. Here an image stops at `LEE_CW_STEPS`, or
+    when it is fooled if that is later, and so does not depend on its batch.
     """
     found, done = images.clone(), torch.zeros_like(labels, dtype=torch.bool)
     path = _descend(classify, images, labels, LEE_CW_RATE, pull=0)

@@ -15,7 +15,7 @@ from starlette.datastructures import Headers
 
 from oodguard.errors import OodguardError
 from oodguard.guard import Verdict
-from oodguard.images import THUMBNAIL_BYTES, is_thumbnail
+from oodguard.images import THUMBNAIL_BYTES, Thumbnail, is_thumbnail
 from oodguard.options import DEFAULT_TOP_K
 from oodguard.server.connections import Connection
 from oodguard.server.protocol.hosts import AllowedHosts
@@ -23,7 +23,6 @@ from oodguard.server.protocol.middleware import header, identify, record
 from oodguard.server.protocol.uploads import NamedFile, is_plain_and_whole
 from oodguard.server.routes.predict import PREDICT_PATH, messages_of
 from oodguard.server.serving.predictor import Predictor
-from oodguard.server.workers.decoder import Thumbnail
 
 LARGEST_GROUP = 16
 
@@ -33,6 +32,19 @@ class _Request(NamedTuple):
     """uvicorn's RequestResponseCycle."""
     pass_on: Callable[[], None]
     arrived_at: float
+
+
+class _OneWrite:
+    """Stands in for a transport. uvicorn writes a head and its body apart, in two packets."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._head, self.close = transport, b"", transport.close
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._transport.write(self._head + data)
+        else:
+            self._head = data
 
 
 class Groups:
@@ -110,5 +122,6 @@ class Groups:
             else:
                 pass_on()
         for cycle, messages in answers:
+            cycle.transport = _OneWrite(cycle.transport)
             for message in messages:
                 await cycle.send(message)
