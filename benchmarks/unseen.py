@@ -1,7 +1,7 @@
 """Classes left out of training: each preset's `auto`, and pytorch-ood on the same features.
 
     python -m benchmarks.unseen --clothing DIR --cifar100 DIR --flowers DIR --eth80 DIR \\
-        --far DIR DIR --save results.json
+        --far DIR DIR --save results
 
 Each folder is class/image, but for ETH-80's class/object/view and the far ones. The best peer is
 chosen afterwards, for each row, on the test photos themselves, which favours it.
@@ -124,7 +124,8 @@ def main() -> None:
     parser.add_argument("--presets", nargs="+", choices=PRESETS, default=list(PRESETS))
     parser.add_argument("--splits", type=int, default=8)
     parser.add_argument("--per-class", type=int, help="Training photos a class; else all drawn.")
-    parser.add_argument("--save", type=Path, help="Every split's figures, for `unseen_plot`.")
+    parser.add_argument("--small", action="store_true", help="1,670 photos in place of 3,730.")
+    parser.add_argument("--save", type=Path, help="A folder for each preset's figures, by split.")
     given = parser.parse_args()
     warnings.simplefilter("ignore", FutureWarning)
     print(f"Means over {given.splits} splits, in percent, as auto / best peer")
@@ -132,19 +133,21 @@ def main() -> None:
         "| Preset | Set | Best peer | Unseen accepted | Far accepted | AUROC "
         f"| Accuracy | Unseen accepted by {SERVED_PEER} |"
     )
-    sets = photo_sets(given.clothing, given.cifar100, given.flowers, given.eth80)
-    far, results = far_photos(given.far), {preset: [] for preset in given.presets}
-    for preset, all_runs in results.items():
+    sets = photo_sets(given.clothing, given.cifar100, given.flowers, given.eth80, small=given.small)
+    far = far_photos(given.far)
+    for preset in given.presets:
         # One graph serves every set, so its int8 scales suit the first alone.
         features, splits = Features(preset, sets[0]), range(given.splits)
         print(f"{preset} takes these shortcuts: {', '.join(features.shortcuts) or 'none'}")
+        all_runs: list[Figures] = []
         for photos in sets:
             runs = [run_split(features, photos, far, split, given.per_class) for split in splits]
             print_row(f"{preset} | {photos.name}", runs)
             all_runs += runs
         print_row(f"{preset} | all", all_runs)
-    if given.save:
-        given.save.write_text(json.dumps(results))
+        if given.save:
+            given.save.mkdir(parents=True, exist_ok=True)
+            (given.save / f"{preset}.json").write_text(json.dumps(all_runs))
 
 
 if __name__ == "__main__":

@@ -1,71 +1,39 @@
 """Unseen classes accepted against requests a second, for each preset and its peers.
 
-    taskset -c 0 python -m benchmarks.unseen_plot results.json BUNDLES PHOTOS docs/presets.png
+    python -m benchmarks.unseen_plot RESULTS docs/presets.png --serving WORK
+    python -m benchmarks.unseen_plot RESULTS docs/presets.png --rate fast 207 100 --rate ...
 
-BUNDLES holds one bundle for each preset, under its name. A rate is one over the processor time
-that a photo takes from its file to its verdict, without HTTP. The peers' time is that of Pillow
-and the same backbone in PyTorch, at the faster of fp32 and bf16; their detectors count as free.
+RESULTS is the folder that `benchmarks.unseen --save` wrote, and WORK that of
+`benchmarks.speed.serving`. Every peer is drawn at the rate of the best PyTorch server there.
 """
 
 import argparse
 import json
-import time
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from statistics import median
 
-import numpy as np
-import torch
 from matplotlib.figure import Figure
-from PIL import Image
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
+from benchmarks.speed import results as serving
 from benchmarks.speed.plot import INK, OUR_COLOUR, PEER_COLOUR
 from benchmarks.unseen import OURS, SERVED_PEER, Figures, best_peer, mean_of
-from oodguard import Guard
-from oodguard.folders import find_images
-from oodguard_training.fitting.backbones import Backbone
-from oodguard_training.fitting.config import FitConfig, PresetName
-from oodguard_training.models.normalisation import Normalise
-from oodguard_training.tensors import to_images
+from oodguard_training.fitting.config import PRESETS
 
-PHOTOS, BATCH, ROUNDS = 16, 8, 5
+Rates = dict[str, tuple[float, float]]
+"""For each preset, our requests a second and the peer's."""
 
 
-def rate(answer: Callable[[], object], count: int, rounds: int = ROUNDS) -> float:
-    def seconds() -> float:
-        started = time.process_time()
-        answer()
-        return time.process_time() - started
-
-    answer()
-    return count / median(seconds() for _ in range(rounds))
-
-
-def our_rate(bundle: Path, photos: list[Path]) -> float:
-    guard = Guard.load(bundle, "cpu")
-    return rate(lambda: list(guard.predict_many(photos)), len(photos))
+def served_rates(work: Path) -> Rates:
+    rates = {}
+    for preset in PRESETS:
+        if (file := work / "results" / f"{preset}.json").exists():
+            case = serving.CaseResult.model_validate_json(file.read_text())
+            ours, theirs = (case.servers[name] for name in (serving.OURS, case.best_peer("A")))
+            rates[preset] = ours.capacity, theirs.capacity
+    return rates
 
 
-@torch.inference_mode()
-def peer_rate(preset: PresetName, photos: list[Path]) -> float:
-    source, batch = Backbone(FitConfig(preset=preset)), photos[:BATCH]
-    network = torch.nn.Sequential(Normalise(source.rule), source.model).eval()
-    size = (source.spec.width, source.spec.height)
-
-    def answer(precision: torch.dtype) -> None:
-        pixels = np.stack([Image.open(path).convert("RGB").resize(size) for path in batch])
-        images = to_images(torch.from_numpy(pixels)).to(precision)
-        network(images.contiguous(memory_format=torch.channels_last))
-
-    rates = []
-    for precision in (torch.float32, torch.bfloat16):
-        network.to(precision, memory_format=torch.channels_last)
-        rates.append(rate(partial(answer, precision), len(batch), rounds=3))
-    return max(rates)
-
-
-def draw(figures: dict[str, Figures], rates: dict[str, tuple[float, float]], file: Path) -> None:
+def draw(figures: dict[str, Figures], rates: Rates, file: Path) -> None:
     figure = Figure((6.5, 3.8), layout="constrained")
     panel = figure.add_subplot()
     lines = {
@@ -82,11 +50,13 @@ def draw(figures: dict[str, Figures], rates: dict[str, tuple[float, float]], fil
     panel.set(
         xscale="log",
         ylim=(0, 100),
-        xlabel="Requests a second on one core, from processor time",
+        xlabel="Requests a second over HTTP",
         ylabel="Unseen classes accepted, % (lower is better)",
     )
-    ticks = [5, 10, 20, 50, 100, 200]
-    panel.set_xticks(ticks, map(str, ticks))
+    panel.margins(x=0.08)
+    panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    panel.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    panel.xaxis.set_minor_formatter(NullFormatter())
     panel.spines[["top", "right"]].set_visible(False)
     panel.legend(frameon=False, loc="upper left")
     figure.savefig(file, dpi=130)
@@ -94,17 +64,33 @@ def draw(figures: dict[str, Figures], rates: dict[str, tuple[float, float]], fil
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("results", "bundles", "photos", "plot"):
-        parser.add_argument(name, type=Path)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("plot", type=Path)
+    parser.add_argument("--serving", type=Path, metavar="WORK")
+    parser.add_argument(
+        "--rate",
+        nargs=3,
+        action="append",
+        default=[],
+        metavar=("PRESET", "OURS", "PEER"),
+        help="Requests a second, for a preset that WORK lacks.",
+    )
     given = parser.parse_args()
-    torch.set_num_threads(1)
-    figures = {name: mean_of(runs) for name, runs in json.loads(given.results.read_text()).items()}
-    photos, rates = find_images(given.photos)[:PHOTOS], {}
-    print("| Preset | Requests a second | In PyTorch |")
-    for preset in figures:
-        ours, theirs = our_rate(given.bundles / preset, photos), peer_rate(preset, photos)
-        print(f"| {preset} | {ours:.1f} | {theirs:.1f} |", flush=True)
-        rates[preset] = ours, theirs
+    rates = {preset: (float(ours), float(theirs)) for preset, ours, theirs in given.rate}
+    rates |= served_rates(given.serving) if given.serving else {}
+    figures = {
+        preset: mean_of(json.loads(file.read_text()))
+        for preset in PRESETS
+        if (file := given.results / f"{preset}.json").exists()
+    }
+    if not figures:
+        parser.error(f"{given.results} holds no figures of `benchmarks.unseen --save`.")
+    if missing := [preset for preset in figures if preset not in rates]:
+        parser.error(f"No rate for {', '.join(missing)}: give --serving or --rate.")
+    print("| Preset | Unseen accepted | Requests a second | In PyTorch |")
+    for preset, means in figures.items():
+        ours, theirs = rates[preset]
+        print(f"| {preset} | {means[OURS][0]:.1f} | {ours:.1f} | {theirs:.1f} |")
     draw(figures, rates, given.plot)
 
 

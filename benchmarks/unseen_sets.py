@@ -37,6 +37,14 @@ class PhotoSet:
         unseen = random.Random(split).sample(classes, round(UNSEEN_SHARE * len(classes)))
         return [name for name in classes if name not in unseen]
 
+    def first(self, classes: int, train: int, test: int) -> "PhotoSet":
+        names = list(self.train)[:classes]
+        return replace(
+            self,
+            train={name: self.train[name][:train] for name in names},
+            test={name: self.test[name][:test] for name in names},
+        )
+
 
 def draw(name: str, folder: Path, classes: int, train: int, test: int) -> PhotoSet:
     """Draw `train` and `test` photos from each of `classes` random class folders."""
@@ -71,12 +79,19 @@ def eth80_subset(eth80: Path, train: int = 6, views: int = 6) -> PhotoSet:
     )
 
 
-def photo_sets(clothing: Path, cifar100: Path, flowers: Path, eth80: Path) -> list[PhotoSet]:
+def photo_sets(
+    clothing: Path, cifar100: Path, flowers: Path, eth80: Path, *, small: bool = False
+) -> list[PhotoSet]:
+    clothes = draw("clothing", clothing, classes=10, train=70, test=40)
+    cifar = cifar_subset(cifar100)
+    blooms = draw("flowers", flowers, classes=5, train=70, test=70)
+    if not small:
+        return [clothes, cifar, blooms, eth80_subset(eth80)]
     return [
-        draw("clothing", clothing, classes=10, train=70, test=40),
-        cifar_subset(cifar100),
-        draw("flowers", flowers, classes=5, train=70, test=70),
-        eth80_subset(eth80),
+        clothes.first(classes=10, train=30, test=20),
+        cifar.first(classes=10, train=25, test=15),
+        blooms.first(classes=5, train=30, test=30),
+        eth80_subset(eth80, views=4),
     ]
 
 

@@ -21,6 +21,7 @@ from oodguard.errors import UsageError
 from oodguard.folders import find_images
 from oodguard_training import fit
 from oodguard_training.fitting.add_class import add_class
+from oodguard_training.progress import say
 from tests.support.processes import Server, oodguard
 
 PHOTOS, FRESH, FAR_OF_EACH = 300, 200, 40
@@ -52,12 +53,14 @@ class Trial:
         figures = {"fresh rejected": rejected(guard, fresh), "far accepted": accepted(guard, far)}
         return figures | {"set aside": aside}
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self, *, bursts_only: bool = False) -> Iterator[Row]:
         work, generator, fresh = self.work, self.random, paths(self.fresh)
         far = self.far + self.flowers[:FAR_OF_EACH]
-        yield "Clean clothing", self.both_sides(linked(work / "clean", self.photos), fresh, far)
         data = folders.bursts(work / "bursts", self.photos[:120], generator)
         yield "Bursts", self.both_sides(data, fresh, far)
+        if bursts_only:
+            return
+        yield "Clean clothing", self.both_sides(linked(work / "clean", self.photos), fresh, far)
         train, other_objects = folders.objects(self.sets.eth80, generator)
         yield (
             "ETH-80 by subfolder",
@@ -164,6 +167,7 @@ def main() -> None:
     parser.add_argument("--far", type=Path, nargs="+", required=True)
     parser.add_argument("--presets", nargs="+", default=["fast", "best"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--bursts-only", action="store_true", help="One row, for slow presets.")
     given = parser.parse_args()
     sets = Sets(given.clothing, given.flowers, given.eth80, given.far)
     print("| Preset | Folder | Figure | Mean, % | By seed |")
@@ -171,7 +175,9 @@ def main() -> None:
         results = defaultdict(list)
         for seed in given.seeds:
             with tempfile.TemporaryDirectory() as work:
-                for title, figures in Trial(sets, preset, seed, Path(work)).rows():
+                trial = Trial(sets, preset, seed, Path(work))
+                for title, figures in trial.rows(bursts_only=given.bursts_only):
+                    say(f"{preset}, seed {seed}: {title}: {figures}")
                     for name, share in figures.items():
                         results[title, name].append(100 * share)
         for (title, name), shares in results.items():
