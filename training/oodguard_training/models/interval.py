@@ -1,7 +1,7 @@
 """A small network whose score can be bounded over a whole box of images.
 
 Interval bound propagation (Gowal et al., 2018): an affine layer takes a box's centre c and radius
-r to W c + b and |W| r. ReLU, pooling and area averages are monotone, so they act on its two ends.
+r to W c + b and |W| r. Leaky ReLU, pooling and area averages are monotone, so they act on its ends.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 SIDE, GAIN = 32, 4.0
+# Training on bounds switches most plain ReLUs off for good. A power of two adds no rounding.
+LEAK = 0.125
 UNIT_ROUNDOFF = 2.0**-24  # Of single precision.
 SCALAR_STEPS = 4  # Roundings around a sum: its products, its bias, and constants folded into it.
 
@@ -68,8 +70,8 @@ def shrink(images: Tensor) -> Tensor:
 class Shape(NamedTuple):
     """Of one convolution. `pool` is the side of the maximum that follows it.
 
-    An `absolute` layer takes the size of each sum where the others take ReLU, so that one filter
-    finds an edge of either sign.
+    An `absolute` layer takes the size of each sum first, so that one filter finds an edge of
+    either sign.
     """
 
     outputs: int
@@ -90,7 +92,7 @@ class Layer(nn.Conv2d):
 
     def pooled(self, sums: Tensor) -> Tensor:
         pool = self.shape.pool
-        return (functional.max_pool2d(sums, pool) if pool > 1 else sums).relu()
+        return functional.leaky_relu(functional.max_pool2d(sums, pool) if pool > 1 else sums, LEAK)
 
     def bound(self, box: Box, *, rounding: bool) -> Box:
         """Of what `pooled` takes. With `rounding`, of what single precision can make of them."""

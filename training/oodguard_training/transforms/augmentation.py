@@ -50,10 +50,10 @@ def augment(images: Tensor, recipe: Settings, draw: Draw) -> Tensor:
         return shift(images, draw, padding="constant")
     images = _sometimes(0.4, lambda chosen: _resample(chosen, draw), images, draw)
     images = shift(images, draw, padding="reflect")
-    if recipe.augmentation == "light":
-        return _relight(images, draw).clamp(0, 1)
     images = _sometimes(0.8, lambda chosen: _refocus(chosen, draw), images, draw)
     images = _sometimes(0.5, lambda chosen: _relight(chosen, draw), images, draw)
+    if recipe.augmentation == "light":
+        return images
     return _sometimes(0.1, lambda chosen: _compress(chosen, draw), images, draw)
 
 
