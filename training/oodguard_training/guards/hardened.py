@@ -28,7 +28,8 @@ class CertifiedScore(nn.Module):
         self.register_buffer("intercept", torch.zeros(()))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.intercept - self.slope * self.network(images)
+        odds: Tensor = self.network(images)
+        return self.intercept - self.slope * odds
 
     @torch.no_grad()
     def lower_bound(self, pixels: Pixels, levels: int) -> Tensor:

@@ -23,7 +23,7 @@ class HardenConfig(JobConfig):
     cache: Path | None = option(None, "For decoded pixels; by default ~/.cache/oodguard.", DATA)
 
     radius: int = option(2, "The radius to train for, in 1/255 levels.", TRAINING, least=1, most=32)
-    steps: int = option(10_000, "Training steps.", TRAINING, least=1)
+    steps: int = option(5000, "Training steps.", TRAINING, least=1)
     mirror: bool = option(True, "Flip photos left to right; wrong for text.", TRAINING)
     checkpoints: Path | None = option(
         None, "Keep checkpoints here; by default they last until the bundle is written.", TRAINING

@@ -116,7 +116,7 @@ def _write(
         manifest.classes,
         manifest.input,
         manifest.method,
-        architecture=manifest.architecture and manifest.architecture.model_dump(),
+        architecture=manifest.architecture.model_dump() if manifest.architecture else None,
         provenance={
             **manifest.provenance,
             "command": "harden",

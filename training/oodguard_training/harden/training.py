@@ -44,9 +44,9 @@ def hardening_recipe(config: HardenConfig, photos: int) -> Recipe:
         epochs=(config.steps - 0.5) * BATCH / photos,  # A recipe rounds its steps up.
         batch_size=BATCH,
         outliers=BATCH * 3 // 4,
-        outlier_weight=0.3,
+        outlier_weight=0.5,
         optimizer="muon",
-        learning_rate=0.03,
+        learning_rate=0.04,
         weight_decay=0.02,
         schedule="linear",
         augmentation="light",
