@@ -22,7 +22,6 @@ from oodguard_training.models.normalisation import Normalisation, Normalise
 BUILT_IN: dict[str, Callable[[], tuple[nn.Module, int]]] = {
     "tiny": partial(small_network, 16),
     "small": partial(small_network, 32),
-    "medium": partial(small_network, 96),
     "densenet-bc-100": densenet,
     "wrn-16-2": partial(wide_resnet, 16, 2),
     "wrn-16-4": partial(wide_resnet, 16, 4),
