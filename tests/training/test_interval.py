@@ -81,4 +81,4 @@ def test_the_margin_covers_the_graphs_rounding_and_little_more(height, width):
         graph.SerializeToString(), None, ["CPUExecutionProvider"]
     )
     margins = session.run(None, {"pixels": pixels})[0] - score.lower_bound(pixels, 0).numpy()
-    assert 0 < margins.min() <= margins.max() < 0.1
+    assert 0 < margins.min() <= margins.max() < 0.01 * score.slope

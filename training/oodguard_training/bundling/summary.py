@@ -91,8 +91,8 @@ class Summary:
 
     def class_rows(self) -> list[ClassRow]:
         classes, labels = self.dataset.classes, self.labels
-        labels = labels_of(self.dataset.train)
-        trained_on = np.bincount(labels[labels >= 0], minlength=len(classes))
+        fitted = labels_of(self.dataset.train)
+        trained_on = np.bincount(fitted[fitted != UNLABELLED], minlength=len(classes))
         grouped, rows = np.where(labels == UNLABELLED, self.predicted, labels), []
         calibration = self.bundle.calibration
         for label, name in enumerate(classes):
