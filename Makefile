@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 EXTRAS ?=
 BUNDLE ?=
 ARGS ?=
@@ -38,7 +38,8 @@ bench: $(call installed,train$(comma)bench)  ## ARGS="DATA WORK"; see docs/speed
 	$(BIN)/python -m benchmarks.speed.serving $(ARGS)
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "oodguard needs Python 3.11 or later: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14))' || \
+		{ echo 'oodguard needs Python 3.14: make PYTHON=/path/to/python3.14' >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
 .venv/installed-%: pyproject.toml constraints.txt | $(BIN)/python

@@ -36,7 +36,7 @@ class Figure:
         error = self.placements.sum(0).std(ddof=1) / np.sqrt(self.placements.shape[1])
         return f"{100 * self.placements.mean():.1f} ± {196 * error:.1f}"
 
-    def __sub__(self, other: "Figure") -> "Figure":
+    def __sub__(self, other: Figure) -> Figure:
         return Figure(self.placements - other.placements)
 
 

@@ -41,7 +41,7 @@ class Scored:
     scores: np.ndarray
     labels: np.ndarray
 
-    def __getitem__(self, rows: np.ndarray) -> "Scored":
+    def __getitem__(self, rows: np.ndarray) -> Scored:
         return Scored(self.points[rows], self.scores[rows], self.labels[rows])
 
     def examples(self) -> list[Example]:

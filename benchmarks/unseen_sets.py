@@ -37,7 +37,7 @@ class PhotoSet:
         unseen = random.Random(split).sample(classes, round(UNSEEN_SHARE * len(classes)))
         return [name for name in classes if name not in unseen]
 
-    def first(self, classes: int, train: int, test: int) -> "PhotoSet":
+    def first(self, classes: int, train: int, test: int) -> PhotoSet:
         names = list(self.train)[:classes]
         return replace(
             self,

@@ -1,11 +1,11 @@
-FROM python:3.11-slim AS build
+FROM python:3.14-slim AS build
 # Extras in brackets, such as [cuda] or [cuda,heic].
 ARG EXTRAS=""
 COPY . /src
 RUN python -m venv /opt/oodguard \
  && /opt/oodguard/bin/pip install --no-cache-dir -c /src/constraints.txt "/src${EXTRAS}"
 
-FROM python:3.11-slim
+FROM python:3.14-slim
 RUN useradd --uid 10001 --no-create-home oodguard \
  && install -d -o oodguard -m 700 /state
 COPY --from=build /opt/oodguard /opt/oodguard

@@ -40,7 +40,7 @@ class Run:
     def rate(self) -> float:
         return len(self.answers) / self.seconds
 
-    def with_verdicts(self) -> "Run":
+    def with_verdicts(self) -> Run:
         """Raise unless every answer is a verdict."""
         for answer in self.answers:
             verdict = json.loads(answer)

@@ -4,9 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
-from typing import TypeVar
-
-Item = TypeVar("Item")
 
 
 class Stopwatch:
@@ -28,7 +25,7 @@ class Stopwatch:
             self._settle()
             self._stages.pop()
 
-    def drawing(self, name: str, items: Iterable[Item]) -> Iterator[Item]:
+    def drawing[Item](self, name: str, items: Iterable[Item]) -> Iterator[Item]:
         """Yield `items`, counting the time that each takes to arrive."""
         with self.stage(name):
             source = iter(items)

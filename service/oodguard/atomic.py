@@ -22,7 +22,7 @@ def replacing(target: Path) -> Iterator[Path]:
         try:
             with FileLock(lock, timeout=0):  # A live writer holds its own.
                 _clear(lock, target)
-        except (Timeout, OSError):
+        except Timeout, OSError:
             continue
         lock.unlink(missing_ok=True)
     lock = target.with_name(f".{target.name}.{secrets.token_hex(4)}.lock")

@@ -59,7 +59,7 @@ class Examples:
         for photo, future in zip(photos, futures, strict=True):
             try:
                 scored = future.result()
-            except (ImageError, ScoreError):  # The model was not fitted on it either.
+            except ImageError, ScoreError:  # The model was not fitted on it either.
                 continue
             found.setdefault(pixel_digest(scored.pixels), (photo, scored.embedding.flatten()))
         if not found:

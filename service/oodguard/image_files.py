@@ -35,7 +35,7 @@ class BarePng(NamedTuple):
     compressed: bytes
 
     @classmethod
-    def of(cls, data: bytes) -> "BarePng | None":
+    def of(cls, data: bytes) -> BarePng | None:
         if not (head := BARE_PNG_HEAD.match(data)):
             return None
         header, width, height, colour, checksum, length = head.groups()

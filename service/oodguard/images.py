@@ -187,7 +187,7 @@ def _bare_thumbnail(source: ImageSource) -> BarePng | None:
 def _explained() -> Iterator[None]:
     try:
         yield
-    except (ImageError, MemoryError):
+    except ImageError, MemoryError:
         raise
     except Image.DecompressionBombError as error:
         raise ImageTooLargeError(

@@ -7,12 +7,11 @@ import inspect
 import os
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, TypeVar
+from typing import Any
 
 from oodguard.errors import UsageError
 from oodguard.options import DEFAULT_REJECT_RATE, Device
 
-Value = TypeVar("Value")
 Folder = str | os.PathLike[str]
 
 
@@ -29,7 +28,7 @@ class Option:
     parse: Callable[[str], Any] | None = None
 
 
-def option(default: Value, meaning: str, panel: str | None = None, **details: Any) -> Value:
+def option[Value](default: Value, meaning: str, panel: str | None = None, **details: Any) -> Value:
     """A dataclass field that is also a command-line option."""
     return field(default=default, metadata={"option": Option(meaning, panel, **details)})
 

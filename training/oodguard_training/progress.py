@@ -3,15 +3,11 @@
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from oodguard.text import printable
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 LOG_EVERY_SECONDS = 15
 
@@ -20,7 +16,7 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
-def track(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
+def track[Item](items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
     """Yield `items`, showing how many of `total` are done and the time left."""
     if sys.stderr.isatty():
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -48,7 +44,9 @@ class Stopwatch:
     def __exit__(self, *_: object) -> None:
         self.seconds += time.monotonic() - self._started
 
-    def excluding(self, function: Callable[[Item], Result]) -> Callable[[Item], Result]:
+    def excluding[Item, Result](
+        self, function: Callable[[Item], Result]
+    ) -> Callable[[Item], Result]:
         """`function`, with its time taken off, for a call inside a `with` block."""
 
         def untimed(argument: Item) -> Result:
@@ -59,7 +57,7 @@ class Stopwatch:
 
         return untimed
 
-    def each(self, items: Iterator[Item]) -> Iterator[Item]:
+    def each[Item](self, items: Iterator[Item]) -> Iterator[Item]:
         """Yield `items`, timing only their making."""
         while True:
             with self:

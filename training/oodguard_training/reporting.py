@@ -24,7 +24,7 @@ def write_report(path: Path, template: str, **values: object) -> None:
     path.write_text(environment.get_template(template).render(values), encoding="utf-8")
 
 
-def figure_uri(figure: "Figure") -> str:
+def figure_uri(figure: Figure) -> str:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=140, bbox_inches="tight")
     return data_uri("png", buffer)

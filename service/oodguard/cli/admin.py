@@ -17,7 +17,7 @@ State = Annotated[
 ]
 
 
-def connect(url: str | None, state: str | None) -> "AdminClient":
+def connect(url: str | None, state: str | None) -> AdminClient:
     from oodguard.cli.client import AdminClient
     from oodguard.server.settings import load_settings
 

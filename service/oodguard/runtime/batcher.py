@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 
@@ -16,9 +16,6 @@ from oodguard.errors import ScoreError
 from oodguard.images import ImageSource, InputSpec, Pixels, decode, is_thumbnail
 from oodguard.runtime.engine import Engine, Floats
 from oodguard.runtime.machine import Cores, usable_cores
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 # A decoded image is not held back for a batch once it has waited this long.
 LONGEST_HOLD_SECONDS = 0.02
@@ -197,7 +194,7 @@ def score_batch(
     ]
 
 
-def submit_ahead(
+def submit_ahead[Item, Result](
     submit: Callable[[Item], Future[Result]], items: Iterable[Item], window: int
 ) -> Iterator[Future[Result]]:
     """Yield futures in order, keeping at most `window` submitted ahead of the reader."""

@@ -117,7 +117,7 @@ def read_json_lines(table: Path) -> Iterator[Row]:
         place = f"{table}, line {number}"
         try:
             record = json.loads(line)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             record = None
         if not isinstance(record, dict):
             raise UsageError(f"{place} is not a JSON object. Each photo's must fill one line.")

@@ -79,7 +79,7 @@ def _own_folder(cache_folder: Path) -> Path:
             for folder in parent.glob("process-*"):
                 try:
                     FileLock(folder / "lock", timeout=0).acquire().lock.release()
-                except (Timeout, OSError):
+                except Timeout, OSError:
                     continue
                 shutil.rmtree(folder, ignore_errors=True)
             own = Path(tempfile.mkdtemp(prefix="process-", dir=parent))

@@ -23,7 +23,7 @@ class AttackTarget:
     batch_size: int
     side: int  # The shorter one, of the served input.
 
-    def negated(self) -> "AttackTarget":
+    def negated(self) -> AttackTarget:
         """The target of an attacker who wants images rejected."""
         served, network = self.served, self.differentiable
         return replace(
@@ -51,10 +51,10 @@ class WorstCase:
     found_by: list[str]
 
     @classmethod
-    def unattacked(cls, clean: Tensor, scores: Tensor) -> "WorstCase":
+    def unattacked(cls, clean: Tensor, scores: Tensor) -> WorstCase:
         return cls(clean, clean.clone(), scores.double().clone(), ["clean"] * len(clean))
 
-    def copy(self) -> "WorstCase":
+    def copy(self) -> WorstCase:
         return WorstCase(self.clean, self.pixels.clone(), self.scores.clone(), [*self.found_by])
 
     def short_of(self, goal: float) -> Tensor:
@@ -68,7 +68,7 @@ class WorstCase:
         pixels = to_levels(attack.run(clean, worst))
         self._keep_worse(batch, pixels.cpu(), target.served(pixels / LEVELS).cpu(), attack.name)
 
-    def absorb(self, other: "WorstCase", name: str) -> None:
+    def absorb(self, other: WorstCase, name: str) -> None:
         """Count what another search found on the same images."""
         self._keep_worse(torch.arange(len(self.clean)), other.pixels, other.scores, name)
 

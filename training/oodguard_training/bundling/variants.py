@@ -52,7 +52,7 @@ class Agreement:
     other_labels: int
 
     @classmethod
-    def of(cls, main: Outputs, variant: Outputs, calibration: Calibration) -> "Agreement":
+    def of(cls, main: Outputs, variant: Outputs, calibration: Calibration) -> Agreement:
         wanted, got = (_served_scores(outputs, calibration) for outputs in (main, variant))
         gaps = (got - wanted) / max(float(calibration.scores.std()), 1e-12)
         rejected, was = (scores >= calibration.threshold for scores in (got, wanted))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
 
@@ -11,11 +10,8 @@ from oodguard.runtime.batcher import submit_ahead
 from oodguard.runtime.engine import Engine, Floats
 from oodguard.runtime.machine import usable_cores
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
-
-def parallel_map(
+def parallel_map[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], ahead: int = 64
 ) -> Iterator[Result]:
     """Map in order on all cores, at most `ahead` items ahead of the reader."""

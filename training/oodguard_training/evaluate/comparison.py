@@ -33,7 +33,7 @@ def compare(
     disagreements: list[Disagreement] = []
     for pair in [inside, *outsides]:
         images, is_id = pair[0], pair is inside
-        ours, theirs = map(_answers, guards, pair)
+        ours, theirs = map(_answers, guards, pair, strict=True)
         if is_id:
             flags = _id_flags(images, ours), _id_flags(images, theirs)
             measured = {name: paired_shares(flags[0][name], flags[1][name]) for name in flags[0]}

@@ -32,9 +32,7 @@ class ImageSet:
     labels: Mapping[Path, str] = field(kw_only=True)
 
     @classmethod
-    def draw(
-        cls, name: str, folder: Path, effort: EvalConfig, *, is_id: bool = False
-    ) -> "ImageSet":
+    def draw(cls, name: str, folder: Path, effort: EvalConfig, *, is_id: bool = False) -> ImageSet:
         """`folder` may be any source. If a table has splits, the ID photos are its test split."""
         listed = list_photos(folder).held_out("test") if is_id else list_photos(folder)
         order = np.random.default_rng(effort.seed).permutation(len(listed.photos))[: effort.limit]
@@ -67,7 +65,7 @@ class ScoredSet(ImageSet):
     def pixels(self, indices: Iterable[int]) -> Pixels:
         return np.stack([decode(self.paths[index], self.spec) for index in indices])
 
-    def only(self, paths: Sequence[Path]) -> "ScoredSet":
+    def only(self, paths: Sequence[Path]) -> ScoredSet:
         index_of = {path: index for index, path in enumerate(self.paths)}
         rows = [index_of[path] for path in paths]
         return replace(

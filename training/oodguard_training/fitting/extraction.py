@@ -33,7 +33,7 @@ class FeatureRunner:
     def __call__(self, batches: Iterable[Pixels]) -> Tensor:
         return torch.from_numpy(run_graph(self.engine, batches)[FEATURES])
 
-    def as_shipped(self) -> "FeatureRunner":
+    def as_shipped(self) -> FeatureRunner:
         """A runner of the very numbers that ship, which a lossy graph gives on a CPU."""
         if self.extractor.shortcuts and self.engine.device == "cuda":
             return FeatureRunner(self.extractor, "cpu", self._folder)

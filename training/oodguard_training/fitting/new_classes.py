@@ -56,7 +56,7 @@ def fit_new_classes(
     typicality, usual = _typicality(points, labels, groups, everything)
     fewest = images_needed(calibration.reject_rate, calibration.confidence)
     counted = -typicality[balanced_over_groups(groups, fewest)]
-    limit = counted.max()  # Junk may have left too few for the rate.
+    limit = float(counted.max())  # Junk may have left too few for the rate.
     if len(counted) >= fewest:
         limit = Calibration.at_rate(
             counted, calibration.reject_rate, calibration.confidence

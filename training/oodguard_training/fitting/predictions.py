@@ -43,7 +43,7 @@ class Predictions:
         ours = readings[:, torch.arange(len(logits)), self.labels]
         return float((ours - self.confidences).abs().mean(1).min())
 
-    def sample(self, count: int) -> "Predictions":
+    def sample(self, count: int) -> Predictions:
         """At most `count`, evenly spaced, since files are often sorted by class."""
         rows = slice(None, None, math.ceil(len(self.paths) / count))
         confidences = None if self.confidences is None else self.confidences[rows]

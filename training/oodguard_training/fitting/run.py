@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import ParamSpec, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -58,10 +58,9 @@ from oodguard_training.progress import Stopwatch, say
 FEWEST_OUTLIERS, MOST_OUTLIERS = 10, 20_000
 
 Model = nn.Module | str | Path | None
-Options = ParamSpec("Options")
 
 
-class Fit(Protocol[Options]):
+class Fit[**Options](Protocol):
     def __call__(
         self,
         model: Model,
@@ -72,7 +71,7 @@ class Fit(Protocol[Options]):
     ) -> Summary: ...
 
 
-def _taking(config: Callable[Options, FitConfig]) -> Fit[Options]:
+def _taking[**Options](config: Callable[Options, FitConfig]) -> Fit[Options]:
     """`fit`, with the config's fields as its keywords, for type checkers and `help` alike."""
 
     def fit(

@@ -32,7 +32,7 @@ def parse_names(text: str) -> list[str] | None:
     for parse in (json.loads, ast.literal_eval):
         try:
             return names_in(parse(text.strip()))
-        except (ValueError, SyntaxError, TypeError, RecursionError):
+        except ValueError, SyntaxError, TypeError, RecursionError:
             continue
     return None
 

@@ -114,7 +114,7 @@ class IntervalNetwork(nn.Module):
         super().__init__()
         widths = [3, *(shape.outputs for shape in shapes)]
         self.shapes = list(shapes)
-        self.layers = nn.Sequential(*map(Layer, widths, shapes))
+        self.layers = nn.Sequential(*map(Layer, widths[:-1], shapes, strict=True))
 
     def forward(self, images: Tensor) -> Tensor:
         *hidden, last = self._layers()

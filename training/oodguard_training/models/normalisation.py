@@ -29,7 +29,7 @@ class Normalisation:
         order = "" if self.grey else " --bgr" if self.bgr else " --rgb"
         return f"--mean {mean} --std {std} --pixel-max {self.pixel_max:g}{order}"
 
-    def alternatives(self) -> list["Normalisation"]:
+    def alternatives(self) -> list[Normalisation]:
         """The rules that this one is often mistaken for, the likeliest first."""
         if self.grey:
             rules = [replace(rule, grey=True) for rule in (*ANY_CHANNELS, MNIST)]

@@ -5,15 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
 
 from oodguard.options import Device
 from oodguard_training.tensors import torch_device
-
-T = TypeVar("T")
 
 PATIENCE = timedelta(hours=2)  # One machine may have to decode a pool that another has cached.
 
@@ -42,7 +39,7 @@ class DistributedContext:
         distributed.all_gather(parts, values.contiguous())
         return torch.cat(parts)
 
-    def from_main(self, value: T) -> T:
+    def from_main[T](self, value: T) -> T:
         """The main process's `value`: only its machine has the checkpoints."""
         box = [value]
         if self.size > 1:

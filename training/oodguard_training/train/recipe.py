@@ -62,12 +62,12 @@ class Recipe:
     def steps(self, photos: int) -> int:
         return math.ceil(self.epochs * photos / self.batch_size)
 
-    def with_batch(self, batch_size: int) -> "Recipe":
+    def with_batch(self, batch_size: int) -> Recipe:
         """Another batch size, with the same ratio of outliers to inliers."""
         outliers = math.ceil(self.outliers * batch_size / self.batch_size)
         return replace(self, batch_size=batch_size, outliers=outliers)
 
-    def with_epochs(self, epochs: float) -> "Recipe":
+    def with_epochs(self, epochs: float) -> Recipe:
         """Another length, with the same ratio of plain epochs to the others."""
         return replace(self, epochs=epochs, plain_epochs=self.plain_epochs * epochs / self.epochs)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable
 from functools import cache
-from typing import TypeVar
 
 from prometheus_client import (
     CollectorRegistry,
@@ -19,8 +18,6 @@ from oodguard.errors import OverloadedError, ScoreError, ServerError
 from oodguard.guard import Guard, Verdict
 from oodguard.server.monitoring.totals import Totals
 
-Labelled = TypeVar("Labelled", Counter, Histogram)
-
 SECONDS = (
     *(0.00025, 0.0005, 0.001, 0.0015, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03),
     *(0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30),
@@ -30,7 +27,7 @@ BATCH_SIZES = (1, 2, 4, 8, 16, 32)
 
 
 @cache
-def _series(metric: Labelled, *labels: object) -> Labelled:
+def _series[Labelled: (Counter, Histogram)](metric: Labelled, *labels: object) -> Labelled:
     """The library checks the labels, under a lock, at every look-up."""
     return metric.labels(*labels)
 

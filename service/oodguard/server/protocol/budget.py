@@ -58,7 +58,7 @@ class Budget(Usage):
         if not self._take(amount, self.capacity):
             raise OverloadedError(self._refusal)
 
-    def account(self) -> "_Account":
+    def account(self) -> _Account:
         """Its block gets a function that takes from the budget. All it took returns on exit."""
         return _Account(self)
 

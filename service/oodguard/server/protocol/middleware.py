@@ -6,7 +6,6 @@ import re
 import time
 from collections.abc import Awaitable
 from http import HTTPStatus
-from typing import TypeVar
 
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
@@ -19,8 +18,6 @@ from oodguard.server.monitoring.logs import log, logger
 from oodguard.server.monitoring.metrics import Metrics
 from oodguard.server.protocol.hosts import AllowedHosts
 from oodguard.text import printable
-
-Error = TypeVar("Error", bound=BaseException)
 
 REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
@@ -37,7 +34,7 @@ def header(scope: Scope, name: bytes) -> str | None:
     return None
 
 
-def without_frames(error: Error) -> Error:
+def without_frames[Error: BaseException](error: Error) -> Error:
     """A traceback's frames hold the upload, in cycles that only a garbage collection would free."""
     error.__cause__ = error.__context__ = None
     return error.with_traceback(None)

@@ -1,7 +1,7 @@
 """The JSON that the routes take and give, and how the OpenAPI document describes it."""
 
 from datetime import datetime
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
 
@@ -10,8 +10,6 @@ from oodguard.calibration.outliers import ReferenceOutliers
 from oodguard.errors import InvalidValueError, describe_invalid
 from oodguard.guard import Verdict
 from oodguard.server.state.revisions import Revision
-
-Schema = TypeVar("Schema", bound=BaseModel)
 
 FILE = {"type": "string", "format": "binary"}
 FILES = {"type": "array", "items": FILE}
@@ -147,7 +145,9 @@ class RollbackRequest(ChangeRequest):
     revision: RevisionNumber
 
 
-def validated(schema: type[Schema], values: dict[str, Any], *, strict: bool) -> Schema:
+def validated[Schema: BaseModel](
+    schema: type[Schema], values: dict[str, Any], *, strict: bool
+) -> Schema:
     """Check a body. Form fields are all text, so only JSON can be held to strict types."""
     try:
         return schema.model_validate(values, strict=strict)

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from starlette.requests import Request
 from starlette.types import Message, Scope
@@ -27,7 +27,6 @@ SMALL_BODY_BYTES = 262_144
 ARRIVED = "oodguard.arrived"
 CODING_HEADERS = frozenset({b"content-encoding", b"transfer-encoding"})
 
-Parsed = TypeVar("Parsed")
 
 # One thread, because parsing takes a few times the body's size in memory.
 _parser_thread = ThreadPoolExecutor(1, "parser")
@@ -58,7 +57,7 @@ class Body:
         """The JSON, or a form's fields, less those that a browser sends though left blank."""
         return {k: v for k, v in self.fields.items() if v} if self.raw is None else self.json()
 
-    async def parse(self, parser: Callable[[], Parsed]) -> Parsed:
+    async def parse[Parsed](self, parser: Callable[[], Parsed]) -> Parsed:
         """Call `parser`: off the event loop, unless the body is small."""
         if len(self.raw or b"") <= SMALL_BODY_BYTES:
             return parser()
@@ -166,7 +165,7 @@ def _content(message: Message) -> bytes:
 
 async def _chunks(
     request: Request, take: Callable[[int], None], max_bytes: int, patience: float
-) -> AsyncGenerator[bytes, None]:
+) -> AsyncGenerator[bytes]:
     # The budget is taken as bytes arrive, so a client cannot hold it by only declaring a length.
     clock = asyncio.get_running_loop().time
     received, started, more = 0, clock(), True

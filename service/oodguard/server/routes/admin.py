@@ -6,9 +6,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from pydantic import BaseModel
 
 from oodguard.server.monitoring.logs import log
-from oodguard.server.protocol.schemas import Schema, ThresholdChange, problems, validated
+from oodguard.server.protocol.schemas import ThresholdChange, problems, validated
 from oodguard.server.protocol.uploads import SMALL_BODY_BYTES
 from oodguard.server.service import service_of
 from oodguard.server.serving.deployment import Served
@@ -31,7 +32,7 @@ def admin_routes(tag: str) -> APIRouter:
     )
 
 
-async def read_json(request: Request, schema: type[Schema]) -> Schema:
+async def read_json[Schema: BaseModel](request: Request, schema: type[Schema]) -> Schema:
     async with service_of(request).body(request, max_bytes=SMALL_BODY_BYTES) as body:
         return validated(schema, body.json(), strict=True)
 

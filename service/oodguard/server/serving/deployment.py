@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TypeVar
 
 import numpy as np
 
@@ -31,8 +30,6 @@ from oodguard.server.state.shipped_copy import ShippedCopy
 from oodguard.server.state.swaps import Choice, SwapLog
 
 RETRY_SECONDS = 5
-
-Prepared = TypeVar("Prepared")
 
 
 @dataclass(frozen=True)
@@ -109,7 +106,7 @@ class Deployment:
             self._copy.save(self.started.bundle)
         return served
 
-    def swap(
+    def swap[Prepared](
         self, folder: str | None, prepare: Callable[[Served, Served], Prepared], *, dry_run: bool
     ) -> Prepared:
         """Verify and warm a bundle, store the choice, then serve it.

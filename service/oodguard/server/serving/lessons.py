@@ -68,7 +68,7 @@ class LiveLessons:
 
         return self.threshold.change(derive, "lesson removed", asked)
 
-    def take_over(self, earlier: "LiveLessons", *, dry_run: bool) -> None:
+    def take_over(self, earlier: LiveLessons, *, dry_run: bool) -> None:
         """Learn the lessons that the server taught `earlier`, and forget those that it removed.
 
         Lessons that came in a bundle stay with it, since their photos are unknown. A dry run

@@ -132,7 +132,7 @@ def _postgresql(text: str) -> sql.Engine:
     # would be taken for the host, which errors do name.
     try:
         url = _parse_url(text)
-    except (sql.exc.ArgumentError, ValueError):
+    except sql.exc.ArgumentError, ValueError:
         url = None
     if url is None or url.drivername not in POSTGRESQL_SCHEMES or text.count("@") > 1:
         raise UsageError(

@@ -40,7 +40,7 @@ class _Acceptor:
         for _ in range(ACCEPTS_A_TURN):
             try:
                 connection, _ = self._listener.accept()
-            except (BlockingIOError, ConnectionError):
+            except BlockingIOError, ConnectionError:
                 return
             except OSError:  # out of descriptors or memory
                 self._loop.remove_reader(self._listener)

@@ -33,7 +33,7 @@ class Ledger:
         self._limits = [terms[at : at + width] for at in range(0, len(terms), width)]
 
     @classmethod
-    def for_workers(cls, count: int) -> "Ledger":
+    def for_workers(cls, count: int) -> Ledger:
         return cls(new_memory(LIMITS * TERM_BYTES * (1 + count)))
 
     def join(self, number: int, service: Predictor) -> None:

@@ -26,7 +26,7 @@ class Sample:
     labels: Tensor
     groups: Tensor
 
-    def take(self, rows: Tensor) -> "Sample":
+    def take(self, rows: Tensor) -> Sample:
         return Sample([layer[rows] for layer in self.layers], self.labels[rows], self.groups[rows])
 
 

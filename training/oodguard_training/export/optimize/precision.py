@@ -69,7 +69,8 @@ def products_in_int8(
         is_rounded = ~np.isin(np.arange(len(reach)), outlying)
         low, high = low * is_rounded, high * is_rounded
         gain = _balancing_gain(reach * is_rounded, [each.weight for each in products])
-        least, most = HEADROOM * min(0, (low * gain).min()), HEADROOM * max(0, (high * gain).max())
+        least = HEADROOM * (low * gain).min(initial=0)
+        most = HEADROOM * (high * gain).max(initial=0)
         step = np.float32(max(most - least, 1e-6) / 255)
         zero = np.uint8(round(-least / step))
         levels = node("QuantizeLinear", node("Mul", rows, gain), step, zero)

@@ -46,7 +46,13 @@ def effect_on_sample(
         pngs = {image: png for image in part if (png := store.png(old.digest, image.id))}
         # The stored verdicts will not do: they date from whichever γ was live then.
         files = list(pngs.values())
-        pairs += map(_Pair, pngs, _verdicts(before, live, files), _verdicts(after, revision, files))
+        pairs += map(
+            _Pair,
+            pngs,
+            _verdicts(before, live, files),
+            _verdicts(after, revision, files),
+            strict=True,
+        )
     if not pairs:
         return None
     labelled, classes = [pair for pair in pairs if pair.image.labelled], new.manifest.classes
