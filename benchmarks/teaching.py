@@ -55,7 +55,9 @@ def rejecters(teacher: Teacher, held: Scored, examples: Scored) -> dict:
     with suppress(KnownClassError):
         taught = teacher.teach(examples.examples()).calibration
     bank, extra = teacher.bank, teacher.bank.labels.max() + 1
-    head = LogisticRegression(C=LOGISTIC_C, class_weight="balanced", tol=1e-3, max_iter=300).fit(
+    head = LogisticRegression(
+        alpha=1 / LOGISTIC_C, class_weight="balanced", tol=1e-3, max_iter=300
+    ).fit(
         np.concatenate([bank.points, examples.points]),
         np.append(bank.labels, np.full(len(examples.points), extra)),
     )

@@ -44,7 +44,9 @@ def in_span(train: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
 def peer_scores(train: Tensor, labels: Tensor, queries: Tensor) -> tuple[dict[str, Tensor], Tensor]:
     """Return each peer's scores, and the logits of a cross-validated logistic head."""
     train, queries = in_span(train, queries)
-    regression = LogisticRegressionCV(Cs=[0.01, 0.1, 1, 10], cv=3, max_iter=300).fit(train, labels)
+    regression = LogisticRegressionCV(alphas=[100, 10, 1, 0.1], cv=3, max_iter=300).fit(
+        train, labels
+    )
     head = nn.Linear(train.shape[1], len(regression.classes_)).requires_grad_(False)
     head.weight.copy_(torch.tensor(regression.coef_))
     head.bias.copy_(torch.tensor(regression.intercept_))

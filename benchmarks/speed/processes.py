@@ -2,7 +2,6 @@
 
 import os
 import re
-import select
 import signal
 import socket
 import subprocess
@@ -46,10 +45,10 @@ def run_timed(*command: object, **variables: str) -> Finished:
             words, stdout=output, stderr=errors, cwd=ROOT, env=ENVIRONMENT | variables
         ) as process:
             # Sampled, since the peak that `wait4` gives is at least this process's own.
-            ended = os.pidfd_open(process.pid)
-            while not select.select([ended], [], [], POLL_SECONDS)[0]:
+            while process.poll() is None:
                 peak = max(peak, _peak_mb(process.pid))
-            os.close(ended)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(POLL_SECONDS)
         seconds = time.perf_counter() - started
         output.seek(0)
         errors.seek(0)

@@ -82,7 +82,8 @@ def fitted_torch_model(data: Path, work: Path, preset: PresetName) -> Path:
         with tempfile.TemporaryDirectory() as scratch:
             count = BANK_PHOTOS // 4 if preset == "max" else BANK_PHOTOS
             photos = inputs.link_into(Path(scratch), inputs.sample(data / inputs.CLOTHING, count))
-            fit = run_timed(*torch_fit_command(preset, "knn"), "--compile", photos, file)
+            command = (*torch_fit_command(preset, "knn"), "--compile", photos, file)
+            fit = run_timed(*command, HF_HUB_OFFLINE="1")  # Our own fit downloaded the backbone.
         note(f"  Milliseconds an image: {fit.output.strip()}")
     return file
 

@@ -82,7 +82,7 @@ def open_image(data: bytes) -> Image.Image:
         raise ImageError("The image is empty (0 bytes).")
     known = format_of(data)
     if known and known.name == "JPEG":
-        return repairs.open_jpeg(data)
+        return repairs.Jpeg(data)
     try:
         return Image.open(io.BytesIO(data), formats=PILLOW_FORMATS)
     except UnidentifiedImageError as error:

@@ -331,12 +331,9 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _png_colour_key(image: Image.Image) -> int | tuple[int, ...] | None:
-    """Rescale a PNG's transparent colour: Pillow brings the samples to 8 bits, but not the key."""
+def _png_colour_key(image: Image.Image) -> tuple[int, ...] | None:
+    """Rescale a PNG's transparent colour: Pillow cuts 16-bit samples to 8, but not the key."""
     key, tiles = image.info.get("transparency"), getattr(image, "tile", None)
     if image.format != "PNG" or key is None or not tiles:
         return None
-    if tiles[0].args == "RGB;16B":
-        return tuple(channel >> 8 for channel in key)
-    scale = {"L;2": 85, "L;4": 17}.get(tiles[0].args)
-    return None if scale is None else int(key) * scale
+    return tuple(channel >> 8 for channel in key) if tiles[0].args == "RGB;16B" else None

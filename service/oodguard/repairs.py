@@ -2,10 +2,11 @@
 
 import hashlib
 import io
+import math
 import re
 import struct
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 
@@ -34,11 +35,24 @@ XMP = b"XML:com.adobe.xmp\0"
 MOST_XMP_CHUNKS_READ = 4
 
 
-def open_jpeg(data: bytes) -> JpegImagePlugin.JpegImageFile:
-    # Image.open would refuse a 200 MP photo before its scale can be reduced.
-    photo = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
-    photo.decodermaxblock = len(data)  # Each block would wait for the GIL.
-    return photo
+class Jpeg(JpegImagePlugin.JpegImageFile):
+    """A JPEG of any size, which the caller must check once it has chosen a scale.
+
+    Pillow would refuse a 200 MP photo as a bomb, and its limit is the whole program's. So its
+    parser is shown a height of 1.
+    """
+
+    def __init__(self, data: bytes) -> None:
+        at = _height_field(data)
+        height, width = struct.unpack_from(">HH", data, at) if at else (0, 0)
+        if height * width <= (Image.MAX_IMAGE_PIXELS or math.inf):
+            super().__init__(io.BytesIO(data))
+        else:
+            super().__init__(io.BytesIO(b"".join([data[:at], b"\0\1", data[at + 2 :]])))
+            if self.size != (width, 1):
+                raise OSError("its header gives two sizes")
+            self.fp, self._size = io.BytesIO(data), (width, height)
+        self.decodermaxblock = len(data)  # Each block would wait for the GIL.
 
 
 def lacks_end_marker(data: bytes) -> bool:
@@ -59,8 +73,8 @@ def with_end_marker(data: bytes, fingerprint: Callable[[Image.Image], object]) -
     end = min(end, len(data[:end].rstrip(b"\0")) + ZEROS_KEPT)
     scans = data[:end].rstrip(b"\xff")
     ended = scans + END_OF_IMAGE
-    plain = fingerprint(open_jpeg(ended))
-    filled = (fingerprint(open_jpeg(scans + filler + END_OF_IMAGE)) for filler in FILLERS)
+    plain = fingerprint(Jpeg(ended))
+    filled = (fingerprint(Jpeg(scans + filler + END_OF_IMAGE)) for filler in FILLERS)
     return ended if all(each == plain for each in filled) else None
 
 
@@ -80,15 +94,28 @@ def without_bulky_metadata(data: bytes) -> bytes | None:
     return None
 
 
-def _end_of_last_scan(data: bytes) -> int | None:
-    """Where the scan ends that gives the last coefficient its last bit. None if none does."""
-    at, lacking = 2, set[tuple[int, int]]()
+def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """The kind of each of a JPEG's segments, and where its content starts and ends."""
+    at = 2
     for _ in range(MOST_SEGMENTS):
         if (marker := _next_marker(data, at)) is None or marker[0] == END_OF_IMAGE:
-            return None
-        kind, start = marker[0][1], marker.end()
+            return
+        start = marker.end()
         at = start + int.from_bytes(data[start : start + 2])
-        header = data[start + 2 : at]
+        yield marker[0][1], start + 2, at
+
+
+def _height_field(data: bytes) -> int:
+    """Where the height stands, with the width after it. 0 if the JPEG has no whole field."""
+    start = next((start for kind, start, _ in _segments(data) if kind in START_OF_FRAME), len(data))
+    return start + 1 if start + 5 <= len(data) else 0
+
+
+def _end_of_last_scan(data: bytes) -> int | None:
+    """Where the scan ends that gives the last coefficient its last bit. None if none does."""
+    lacking = set[tuple[int, int]]()
+    for kind, start, at in _segments(data):
+        header = data[start:at]
         if kind in START_OF_FRAME:
             lacking = {(component, k) for component in header[6:18:3] for k in range(64)}
         elif kind == START_OF_SCAN and len(header) >= 6:

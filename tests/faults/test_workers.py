@@ -95,7 +95,12 @@ def with_startup_code(folder, code):
 
 
 def test_without_shared_memory_or_uvloop_it_is_one_process(start_server, tmp_path):
-    as_on_windows = "import os, sys; del os.memfd_create; sys.modules['uvloop'] = None"
+    as_on_windows = """
+import sys, types
+sys.modules["uvloop"] = None
+from oodguard.server.workers import memory
+memory.sys = types.SimpleNamespace(platform="win32")
+"""
     server = start_server("--workers=2", **with_startup_code(tmp_path, as_on_windows))
     assert (server.ready["workers"], server.workers()) == (1, [])
     assert "workers cannot run" in server.logs()[0]["message"]

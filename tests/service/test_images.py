@@ -149,6 +149,14 @@ def claimed_jpeg(width, height, **options):
     return bytes(data)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_jpeg_past_the_programs_own_pixel_limit_decodes_the_same(monkeypatch):
+    data = encode(scene(2, (2001, 1503)), "JPEG")
+    expected = decode(data, SPEC)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1_000_000)
+    assert np.array_equal(decode(data, SPEC), expected)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
     "data",

@@ -56,15 +56,17 @@ def twelve_bit_tiff(levels):
 
 
 @pytest.mark.parametrize("compression", [None, "zlib"])
-def test_a_tiff_is_read_as_its_tags_say(compression):
-    inverted = tiff(~deepened(GREY, 16), photometric="miniswhite", compression=compression)
+@pytest.mark.parametrize("byteorder", ["<", ">"])
+def test_a_tiff_is_read_as_its_tags_say(compression, byteorder):
+    options = {"compression": compression, "byteorder": byteorder}
+    inverted = tiff(~deepened(GREY, 16), photometric="miniswhite", **options)
     for data in (twelve_bit_tiff(GREY), inverted):
         assert np.array_equal(decode(data, SPEC), as_rgb(GREY))
 
 
 def test_a_tiff_that_pillow_cannot_read_is_not_called_damaged():
     with pytest.raises(UnsupportedImageError, match="bit depth"):
-        decode(tiff(deepened(GREY, 16), photometric="miniswhite", byteorder=">"), SPEC)
+        decode(tiff(GREY.astype(np.uint64)), SPEC)
 
 
 @pytest.mark.parametrize("bits", [8, 10, 12, 16])

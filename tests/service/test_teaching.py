@@ -42,7 +42,9 @@ def test_the_likeness_is_kernel_ridge_regression():
 
     def reference(kept, queries):
         return (
-            KernelRidge(0.1, kernel="rbf", gamma=1).fit(rows[kept], targets[kept]).predict(queries)
+            KernelRidge(0.1, kernel="rbf", gamma=1)
+            .fit(rows[kept], targets[kept] * 1.0)
+            .predict(queries)
         )
 
     held_out = [reference(np.arange(95) != at, rows[[at]])[0] for at in range(95)]

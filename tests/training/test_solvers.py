@@ -52,7 +52,7 @@ def test_regression_matches_scikit_learn(
     start, spectrum = logistic.zeros(inputs, classes), logistic.Spectrum.of(inputs)
     solution = logistic.regress(inputs, labels, penalty, start, spectrum, weights)
 
-    reference = LogisticRegression(C=1 / penalty, tol=1e-10, max_iter=10_000)
+    reference = LogisticRegression(alpha=penalty, tol=1e-10, max_iter=10_000)
     reference.fit(inputs.double(), labels, weights[labels] / weights[labels].mean())
     probabilities = logistic.logits_of(rows, solution).softmax(1).numpy()
     assert np.abs(probabilities - reference.predict_proba(rows.double())).max() < 5e-3

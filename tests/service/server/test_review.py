@@ -1,5 +1,6 @@
 import io
 import math
+import ntpath
 import sqlite3
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -231,7 +232,7 @@ def test_any_label_exports_as_one_visible_folder(name):
     folder = folder_name(name)
     assert PurePosixPath(folder).parts == PureWindowsPath(folder).parts == (folder,)
     assert not is_clutter(folder)
-    assert not PureWindowsPath(folder).is_reserved()
+    assert not ntpath.isreserved(folder)
     assert len(folder.encode()) < 255
     if 0 < len(name.encode()) <= 60:
         assert label_of_folder(folder) == name

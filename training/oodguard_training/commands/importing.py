@@ -22,5 +22,5 @@ def lasting_imports() -> Iterator[None]:
     finally:
         if hidden:
             del sys.modules["triton"]
-        gc.freeze()
+            gc.freeze()
         gc.enable()

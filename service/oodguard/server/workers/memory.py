@@ -1,5 +1,6 @@
 """Memory that the processes share. It is in no file system, and goes when they do."""
 
+import ctypes
 import mmap
 import os
 import sys
@@ -14,12 +15,17 @@ from oodguard.server.serving.predictor import Predictor
 
 LIMITS, TERM_BYTES = 4, 8
 KEPT_PIXEL_BYTES = 16_000_000
+MFD_CLOEXEC = 1
 
 
 def new_memory(size: int = 0) -> int:
-    if sys.platform != "linux" or not hasattr(os, "memfd_create"):  # Some Python builds lack it.
-        raise OSError("they need Linux, and a Python that has os.memfd_create")
-    os.ftruncate(descriptor := os.memfd_create("oodguard"), size)
+    if sys.platform != "linux":
+        raise OSError("they need Linux")
+    # From libc, since portable builds of Python, such as uv's, have no os.memfd_create.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"oodguard", MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.ftruncate(descriptor, size)
     return descriptor
 
 
