@@ -2,7 +2,8 @@
 
 `long` is the reproduction. The other runs take equal steps, and differ only in the mining. They
 write no bundle, and attack the torch network. A finished row is kept in the work folder, and
-several runs can share a GPU as processes of their own (`--only`).
+several runs can share a machine as processes of their own (`--only`). The sizes are meant for a
+GPU; `--small` compares the minings at a size that a CPU can train.
 """
 
 import json
@@ -42,7 +43,7 @@ from oodguard_training.train.loop import Learner, run_training
 from oodguard_training.train.recipe import Mining, default_recipe, paper_recipe
 
 SPEC = InputSpec(height=32, width=32)
-CLASSES, BATCH, SCORED_IMAGES, ATTACKED_IMAGES = 10, 256, 1000, 200
+CLASSES, SCORED_IMAGES, ATTACKED_IMAGES = 10, 1000, 200
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Run:
     epochs: float
     mining: Mining
     seed: int = 0
+    batch: int = 256
     families: tuple[Family, ...] = (Family.CORRUPTION, Family.LINF, Family.COMPOSITIONAL)
 
 
@@ -62,6 +64,11 @@ RUNS = {
         for name, mining in MININGS.items()
         for seed in (0, 1)
     },
+}
+SMALL_RUNS = {
+    name: replace(run, network="small", epochs=1.28, batch=64, families=(Family.LINF,))
+    for name, run in RUNS.items()
+    if name != "long"
 }
 
 
@@ -106,7 +113,7 @@ def decoded_sets(data: Path, work: Path) -> dict[str, np.ndarray]:
 def train(run: Run, sets: dict[str, np.ndarray], checkpoint: Path) -> TrainedGuard:
     photos = len(sets["train"])
     recipe = default_recipe(paper_recipe("atom", classes=CLASSES, photos=photos), photos=photos)
-    recipe = replace(paper_objective(recipe).with_batch(BATCH), mining=run.mining)
+    recipe = replace(paper_objective(recipe).with_batch(run.batch), mining=run.mining)
     torch.manual_seed(run.seed)
     guard = TrainedGuard("atom", CLASSES, run.network, SPEC.height)
     data = TrainingSet(sets["train"], sets["train_labels"], sets["pool"])
@@ -155,16 +162,18 @@ def measure(
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("work", type=Path, help="for decoded sets, checkpoints and finished rows")
-    parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--only", nargs="+", choices=RUNS)
+    parser.add_argument("--small", action="store_true", help="1,000 steps of `small` a run")
     arguments = parser.parse_args()
+    runs, prefix = (SMALL_RUNS, "small-") if arguments.small else (RUNS, "")
     arguments.work.mkdir(parents=True, exist_ok=True)
     sets = decoded_sets(arguments.data, arguments.work)
-    for name in arguments.only:
-        if not (file := arguments.work / f"{name}.json").exists():
+    for name in arguments.only or runs:
+        if not (file := arguments.work / f"{prefix}{name}.json").exists():
             started = time.monotonic()
-            guard = train(RUNS[name], sets, file.with_suffix(".safetensors"))
+            guard = train(runs[name], sets, file.with_suffix(".safetensors"))
             print(f"{name} trained for {time.monotonic() - started:.0f} s")
-            file.write_text(json.dumps(measure(guard, sets, RUNS[name].families)))
+            file.write_text(json.dumps(measure(guard, sets, runs[name].families)))
         print_table([{name: key, **row} for key, row in json.loads(file.read_text()).items()])
 
 
