@@ -126,6 +126,19 @@ def test_any_graph_can_be_hardened(root, config, tmp_path):
     assert all(each.rejected for each in guard.predict_many((root / "more-blue").iterdir()))
 
 
+def test_adopted_photos_are_trained_on_and_never_set_the_threshold(root, config, tmp_path):
+    shutil.copytree(root / "blue", tmp_path / "pool/blue")
+    (mine := tmp_path / "pool/mine").mkdir()
+    for seed in range(700, 730):
+        scene(seed, tint=(230, 230, 40)).save(mine / f"{seed}.png")
+    (tmp_path / "adopt.txt").write_text("a/mine")
+    pool = {"outliers": (tmp_path / "pool",), "adopt_outliers": tmp_path / "adopt.txt"}
+    config = replace(config, **pool, steps=2, keep_all=True)
+    dataset = harden(root / "plain", root / "photos", tmp_path / "hard", config).dataset
+    assert {photo.path for photo in dataset.train} >= set(mine.iterdir())
+    assert all(photo.path.parent != mine for photo in dataset.calibration)
+
+
 def test_refusals_name_their_cause(root, config, hardened, tmp_path):
     with pytest.raises(UsageError, match="hardened already"):
         harden(root / "hard", root / "photos", tmp_path / "out", config)

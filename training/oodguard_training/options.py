@@ -33,6 +33,22 @@ def option[Value](default: Value, meaning: str, panel: str | None = None, **deta
     return field(default=default, metadata={"option": Option(meaning, panel, **details)})
 
 
+POOL_OPTIONS = {
+    "outliers": ((), "Photos of none of your classes: a folder or a named set. Repeatable."),
+    "skip_outliers": (None, "A text file of outlier subfolders to leave out, one a line."),
+    "adopt_outliers": (
+        None,
+        "A text file of outlier subfolders to train on as yours: class/subfolder.",
+    ),
+    "cache": (None, "For decoded pixels; by default ~/.cache/oodguard."),
+}
+
+
+def pool_option(name: str) -> Any:
+    """An option of the jobs that train on outliers. Each job places it among its own."""
+    return option(*POOL_OPTIONS[name], "Data")
+
+
 def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 

@@ -4,23 +4,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from oodguard.errors import UsageError
-from oodguard_training.options import Folder, JobConfig, option
+from oodguard_training.options import Folder, JobConfig, option, pool_option
 
 DATA, TRAINING = "Data", "Training"
 
 
 @dataclass(frozen=True, kw_only=True)
 class HardenConfig(JobConfig):
-    outliers: tuple[Path, ...] = option(
-        (), "Photos of none of your classes: a folder or a named set. Repeatable.", DATA
-    )
-    skip_outliers: Path | None = option(
-        None, "A text file of outlier subfolders to leave out, one a line.", DATA
-    )
+    outliers: tuple[Path, ...] = pool_option("outliers")
+    skip_outliers: Path | None = pool_option("skip_outliers")
+    adopt_outliers: Path | None = pool_option("adopt_outliers")
     calibration: Folder | None = option(
         None, "Photos that set γ, in place of a val split.", DATA, metavar="DIR"
     )
-    cache: Path | None = option(None, "For decoded pixels; by default ~/.cache/oodguard.", DATA)
+    cache: Path | None = pool_option("cache")
 
     radius: int = option(2, "The radius to train for, in 1/255 levels.", TRAINING, least=1, most=32)
     steps: int = option(5000, "Training steps.", TRAINING, least=1)

@@ -1,5 +1,6 @@
 """The photos and outliers of `harden`. Those that set γ must be new to both detectors."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from oodguard.bundle import Bundle
 from oodguard.calibration import images_needed
 from oodguard.errors import UsageError, listing
-from oodguard.images import InputSpec
+from oodguard.images import InputSpec, Pixels
 from oodguard_training.data.audit import audit
 from oodguard_training.data.audit.embedding import general_features
 from oodguard_training.data.dataset import Dataset, read_dataset
@@ -27,6 +28,7 @@ from oodguard_training.tensors import to_images, to_pixels
 from oodguard_training.train.feed import TrainingSet
 
 FEWEST_OUTLIERS = 25  # So that some can be held back.
+LARGEST_POOL_SIDE = 64
 
 
 @dataclass(frozen=True)
@@ -43,35 +45,41 @@ def read_data(
     old: Bundle, data: Path, config: HardenConfig, promise: BundleConfig
 ) -> HardeningData:
     cache, spec = config.cache or default_cache(), old.manifest.input
-    pool = list_pool(config.outliers, config.skip_outliers, None, cache, own=locate(data, cache))
+    root = locate(data, cache)
+    pool = list_pool(config.outliers, config.skip_outliers, config.adopt_outliers, cache, root)
     dataset = read_dataset(
-        locate(data, cache),
+        root,
         spec,
+        adopted=pool.adopted,
         calibration=config.calibration,
         case_sensitive=config.case_sensitive,
     )
     _check_classes(dataset, old)
-    small = InputSpec(height=SIDE, width=SIDE, white_level=spec.white_level)
+    # Outliers take the photos' own way to the small side, unless that would cost too much.
+    direct = InputSpec(height=SIDE, width=SIDE, white_level=spec.white_level)
+    small = spec if max(spec.height, spec.width) <= LARGEST_POOL_SIDE else direct
     outliers = read_outliers(pool.outliers, small, dataset, FEWEST_OUTLIERS)
     embed = partial(general_features, spec=spec, device=config.device, cache=cache)
     dataset = _split(audit(dataset, embed, config).apply(dataset, config), old, promise)
     dataset = dataset.in_order(old.manifest.classes)
 
-    batches = map(torch.from_numpy, pixel_batches(dataset.train, spec, "Shrinking photos"))
-    pixels = np.concatenate([to_pixels(shrink(to_images(batch))) for batch in batches])
-    labels, foreign = (
-        labels_of(dataset.train),
-        cached_pixels(outliers.fitted, small, cache, "outliers"),
-    )
+    pixels = _shrunk(pixel_batches(dataset.train, spec, "Shrinking photos"))
+    foreign = cached_pixels(outliers.fitted, small, cache, "outliers")
+    if foreign.shape[1:3] != (SIDE, SIDE):
+        foreign = _shrunk(map(np.array, np.array_split(foreign, 1 + len(foreign) // 256)))
     reference = read_photos(
         [photo.entry for photo in outliers.reference], spec, "Held-back outliers"
     )
     return HardeningData(
         dataset,
-        TrainingSet(pixels, labels, foreign),
+        TrainingSet(pixels, labels_of(dataset.train), foreign),
         reference[0],
         [content_key(dataset.train), content_key(outliers.fitted)],
     )
+
+
+def _shrunk(batches: Iterable[Pixels]) -> Pixels:
+    return np.concatenate([to_pixels(shrink(to_images(torch.from_numpy(b)))) for b in batches])
 
 
 def _check_classes(dataset: Dataset, old: Bundle) -> None:
@@ -91,13 +99,13 @@ def _check_classes(dataset: Dataset, old: Bundle) -> None:
 
 
 def _split(dataset: Dataset, old: Bundle, promise: BundleConfig) -> Dataset:
-    """Photos that the old guard was fitted on, and their groups, may only be trained on."""
+    """Adopted photos, those that the old guard was fitted on, and their groups never set γ."""
 
     def is_fitted(photo: Photo) -> bool:
         return not old.fitted.isdisjoint((photo.digest, *photo.copies))
 
     photos = dataset.train + dataset.calibration
-    groups = {photo.group for photo in photos if is_fitted(photo)}
+    groups = {photo.group for photo in photos if is_fitted(photo) or photo.entry.split == "adopted"}
     seen = [photo for photo in photos if photo.group in groups]
     train, val = (
         [photo for photo in side if photo.group not in groups]

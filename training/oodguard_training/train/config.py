@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from oodguard.errors import UsageError
-from oodguard_training.options import BundleConfig, option
+from oodguard_training.options import BundleConfig, option, pool_option
 
 Method = Literal[
     "atom", "ntom", "oe", "sofl", "ceda", "acet", "ccu", "rowl", "rotation", "standard"
@@ -20,20 +20,14 @@ class TrainConfig(BundleConfig):
     method: Method
     data: Path
     output: Path
-    outliers: tuple[Path, ...] = option(
-        (), "Photos of none of your classes: a folder or a named set. Repeatable.", DATA
-    )
-    skip_outliers: Path | None = option(
-        None, "A text file of outlier subfolders to leave out, one a line.", DATA
-    )
+    outliers: tuple[Path, ...] = pool_option("outliers")
+    skip_outliers: Path | None = pool_option("skip_outliers")
     _: KW_ONLY
-    adopt_outliers: Path | None = option(
-        None, "A text file of outlier subfolders to train on as yours: class/subfolder.", DATA
-    )
+    adopt_outliers: Path | None = pool_option("adopt_outliers")
     size: int | None = option(
         None, "The served input's side; by default 128, or 32 for CIFAR networks.", DATA, least=16
     )
-    cache: Path | None = option(None, "For decoded pixels; by default ~/.cache/oodguard.", DATA)
+    cache: Path | None = pool_option("cache")
 
     network: str | None = option(
         None,
