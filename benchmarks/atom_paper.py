@@ -3,7 +3,7 @@
 `long` is the reproduction. The other runs take equal steps, and differ only in the mining. They
 write no bundle, and attack the torch network. A finished row is kept in the work folder, and
 several runs can share a machine as processes of their own (`--only`). The sizes are meant for a
-GPU; `--small` compares the minings at a size that a CPU can train.
+GPU; `--small` has sizes that a CPU can train.
 """
 
 import json
@@ -68,8 +68,7 @@ RUNS = {
 SMALL_RUNS = {
     name: replace(run, network="small", epochs=1.28, batch=64, families=(Family.LINF,))
     for name, run in RUNS.items()
-    if name != "long"
-}
+} | {"long": replace(RUNS["long"], network="small", epochs=12.8, batch=64)}
 
 
 @dataclass(frozen=True)
@@ -163,7 +162,7 @@ def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("work", type=Path, help="for decoded sets, checkpoints and finished rows")
     parser.add_argument("--only", nargs="+", choices=RUNS)
-    parser.add_argument("--small", action="store_true", help="1,000 steps of `small` a run")
+    parser.add_argument("--small", action="store_true", help="`small`: 10,000 steps, or 1,000")
     arguments = parser.parse_args()
     runs, prefix = (SMALL_RUNS, "small-") if arguments.small else (RUNS, "")
     arguments.work.mkdir(parents=True, exist_ok=True)
