@@ -39,7 +39,7 @@ def threshold_rank(
     rank = math.ceil((count + 1) * (1 - _exact("reject rate", reject_rate)))
     if confidence is None:
         return rank
-    from scipy.special import bdtr  # slow to import, and a verdict does not need it
+    from oodguard.scipy_functions import bdtr
 
     allowed = int(np.count_nonzero(bdtr(np.arange(count), count, reject_rate) <= 1 - confidence))
     # A low confidence may not loosen the plain rule.
@@ -136,7 +136,7 @@ class Calibration:
 
     def interval(self, level: float = INTERVAL_LEVEL) -> tuple[float, float]:
         """Bound the true reject rate of this one γ, which varies with the calibration set."""
-        from scipy.special import betaincinv
+        from oodguard.scipy_functions import betaincinv
 
         count, tail = self.groups or len(self.scores), (1 - level) / 2
         above = _count_from(self.scores, self.threshold) * count / len(self.scores)
@@ -149,7 +149,7 @@ class Calibration:
 
 def highest_rate(hits: ArrayLike, count: int, doubt: float) -> NDArray[np.float64]:
     """Bound from above a rate seen `hits` times in `count`, wrongly with probability `doubt`."""
-    from scipy.special import betaincinv
+    from oodguard.scipy_functions import betaincinv
 
     seen = np.asarray(hits)
     bound = betaincinv(seen + 1, np.maximum(count - seen, 1), 1 - doubt)

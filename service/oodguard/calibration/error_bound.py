@@ -81,7 +81,7 @@ def least_confidence(accepted: NDArray[np.void], max_error: float, level: float 
 def _lowest_passing_cut(
     accepted: NDArray[np.void], max_error: float, level: float | None
 ) -> float | None:
-    from scipy.special import bdtr
+    from oodguard.scipy_functions import bdtr
 
     # The cuts lie at ranks that follow from the count alone, so choosing them spends no evidence.
     count = len(accepted)

@@ -107,8 +107,7 @@ def _loosest_links(
 
 
 def components(links: Links, count: int) -> Indices:
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
+    from oodguard.scipy_functions import connected_components, coo_array
 
     graph = coo_array((np.ones(len(links[0])), links), shape=(count, count))
     numbers: Indices = connected_components(graph, directed=False)[1].astype(np.intp)

@@ -120,7 +120,7 @@ def check_recalibration(
 
 def _upward_shift(old: Calibration, new: Calibration) -> float:
     """The chance that a new photo scores above an old one; 0 if its lead may be luck."""
-    from scipy.special import ndtr
+    from oodguard.scipy_functions import ndtr
 
     ranks = sum(old.scores.searchsorted(new.scores, side) for side in ("left", "right"))
     area = float(np.mean(ranks)) / (2 * len(old.scores))

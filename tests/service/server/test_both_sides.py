@@ -52,6 +52,7 @@ def test_the_bound_on_errors_is_a_revision_that_follows_gamma(start_server, stat
         for lead in range(1, 13)
     ]
     answer = server.admin("recalibrate", files=files, data={"max_error": "0.05"}).json()
+    assert "error" not in answer, server.log_path.read_text()
     assert (answer["max_error"], answer["n"]) == (0.05, 120)
     assert 2 / 12 <= answer["uncertain_rate"] <= 0.5
     wait_until(lambda: replica.predict(tinted(100, 2)).json()["uncertain"])

@@ -15,7 +15,7 @@ def group_alike(embeddings: Mapping[int, NDArray[Any]]) -> list[list[int]]:
     ids = list(embeddings)
     if len(ids) < 2:
         return [ids] if ids else []
-    from scipy.cluster import hierarchy  # slow to import
+    from oodguard.scipy_functions import hierarchy
 
     tree = hierarchy.linkage(np.array(list(embeddings.values()), np.float64), "ward")
     count = min(math.ceil(math.sqrt(len(ids) / 2)), MOST_GROUPS)
