@@ -14,36 +14,28 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from benchmarks.atom_common import (
-    CONDITIONS,
-    OOD_SETS,
     TINY_IMAGENET,
     argument_parser,
-    ood_folders,
     paper_objective,
     print_table,
     tiny_overlap,
 )
+from benchmarks.atom_scoring import accepted_by, decoded, in_batches, ood_samples
 from oodguard.folders import find_images
-from oodguard.images import InputSpec, Pixels, decode
-from oodguard_training.attacks.worst_case import AttackTarget
-from oodguard_training.data.loading import parallel_map
+from oodguard.images import InputSpec
 from oodguard_training.data.pools import list_pool
-from oodguard_training.evaluate.config import ROBUSTNESS_FAMILIES, EvalConfig, Family
-from oodguard_training.evaluate.families import Attacker
+from oodguard_training.evaluate.config import ROBUSTNESS_FAMILIES, Family
 from oodguard_training.guards.trained import TrainedGuard
-from oodguard_training.metrics import Scores, paper_threshold
 from oodguard_training.objectives.atom import Atom
-from oodguard_training.tensors import to_images
 from oodguard_training.train.distributed import distributed_context
 from oodguard_training.train.feed import Feed, TrainingSet
 from oodguard_training.train.loop import Learner, run_training
 from oodguard_training.train.recipe import Mining, default_recipe, paper_recipe
 
 SPEC = InputSpec(height=32, width=32)
-CLASSES, SCORED_IMAGES, ATTACKED_IMAGES = 10, 1000, 200
+CLASSES = 10
 
 
 @dataclass(frozen=True)
@@ -71,25 +63,6 @@ SMALL_RUNS = {
 } | {"long": replace(RUNS["long"], network="small", epochs=12.8, batch=64)}
 
 
-@dataclass(frozen=True)
-class Images:
-    """What an `Attacker` reads of a scored set."""
-
-    name: str
-    decoded: Pixels
-    scores: Scores
-
-    @property
-    def paths(self) -> range:
-        return range(len(self.scores))
-
-    def caption(self, index: int) -> str:
-        return str(index)
-
-    def pixels(self, indices: Iterable[int]) -> Pixels:
-        return self.decoded[list(indices)]
-
-
 def decoded_sets(data: Path, work: Path) -> dict[str, np.ndarray]:
     """Every set as pixels, decoded on the first call."""
     if not (file := work / "sets.npz").exists():
@@ -99,13 +72,7 @@ def decoded_sets(data: Path, work: Path) -> dict[str, np.ndarray]:
             for split, own in paths.items()
         }
         paths["pool"] = list_pool([data / TINY_IMAGENET], tiny_overlap(work), None, work).outliers
-        for name, folder in ood_folders(data).items():
-            paths[name] = np.random.default_rng(0).permutation(find_images(folder))[:SCORED_IMAGES]
-        pixels = {
-            name: np.stack(list(parallel_map(lambda path: decode(path, SPEC), own)))
-            for name, own in paths.items()
-        }
-        np.savez(file, **pixels, **labels)
+        np.savez(file, **decoded(paths | ood_samples(data), SPEC), **labels)
     return dict(np.load(file))
 
 
@@ -125,37 +92,11 @@ def train(run: Run, sets: dict[str, np.ndarray], checkpoint: Path) -> TrainedGua
 def measure(
     guard: TrainedGuard, sets: dict[str, np.ndarray], families: Iterable[Family]
 ) -> dict[str, dict[str, float]]:
-    """OOD accepted at 5% ID rejected, in percent, for the mean and each set."""
     device = next(guard.parameters()).device
-
-    def outputs(pixels: Pixels) -> tuple[np.ndarray, Scores]:
-        parts = [guard(to_images(part.to(device))) for part in torch.from_numpy(pixels).split(500)]
-        logits, scores = (
-            torch.cat(each).double().cpu().numpy() for each in zip(*parts, strict=True)
-        )
-        return logits, scores
-
-    def score(images: Tensor) -> Tensor:
-        return guard(images)[1]
-
-    logits, inside = outputs(sets["test"])
-    threshold, rows = paper_threshold(inside), {}
-    target = AttackTarget(lambda x: score(x).double(), score, device, ATTACKED_IMAGES, SPEC.height)
-    attacker = Attacker(target, (threshold, threshold), EvalConfig(attack_limit=ATTACKED_IMAGES))
-    for name in OOD_SETS:
-        images = Images(name, sets[name], outputs(sets[name])[1])
-        found = {("natural", None): images.scores}
-        for condition, outcome in attacker.get_accepted(images, families).items():
-            radius = condition.radius if condition.family is Family.STRONG else None
-            found[condition.family, radius] = outcome.scores
-        rows[name] = {
-            title: 100 * float(np.mean(found[key] < threshold))
-            for title, key in CONDITIONS.items()
-            if key in found
-        }
-    mean = {title: float(np.mean([row[title] for row in rows.values()])) for title in rows[name]}
-    accuracy = 100 * float(np.mean(logits.argmax(1) == sets["test_labels"]))
-    return {"Mean": {**mean, "Accuracy": accuracy}, **rows}
+    rows = accepted_by(lambda images: guard(images)[1], device, sets, families)
+    labels = in_batches(guard.logits, sets["test"], device).argmax(1)
+    rows["Mean"]["Accuracy"] = 100 * float(np.mean(labels == sets["test_labels"]))
+    return rows
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ import pytest
 
 from oodguard import Guard
 from oodguard.bundle.files import CERTIFIED
-from oodguard.errors import UsageError
+from oodguard.errors import LetsInTooMuchError, UsageError
 from oodguard.images import decode
 from oodguard_training import fit
 from oodguard_training.evaluate import evaluate
@@ -133,10 +133,20 @@ def test_adopted_photos_are_trained_on_and_never_set_the_threshold(root, config,
         scene(seed, tint=(230, 230, 40)).save(mine / f"{seed}.png")
     (tmp_path / "adopt.txt").write_text("a/mine")
     pool = {"outliers": (tmp_path / "pool",), "adopt_outliers": tmp_path / "adopt.txt"}
-    config = replace(config, **pool, steps=2, keep_all=True)
+    config = replace(config, **pool, steps=2, keep_all=True, force=True)
     dataset = harden(root / "plain", root / "photos", tmp_path / "hard", config).dataset
     assert {photo.path for photo in dataset.train} >= set(mine.iterdir())
     assert all(photo.path.parent != mine for photo in dataset.calibration)
+
+
+def test_a_detector_that_proves_nothing_is_not_written(root, config, tmp_path):
+    (alike := tmp_path / "alike").mkdir()
+    for seed in range(800, 860):
+        scene(seed, tint=(190, 70, 70)).save(alike / f"{seed}.png")
+    config = replace(config, outliers=(alike,), radius=32)
+    with pytest.raises(LetsInTooMuchError, match="0% of your outliers would be proven"):
+        harden(root / "plain", root / "photos", tmp_path / "hard", config)
+    assert not (tmp_path / "hard").exists()
 
 
 def test_refusals_name_their_cause(root, config, hardened, tmp_path):

@@ -11,8 +11,15 @@ import torch
 
 from oodguard.bundle import Bundle, files
 from oodguard.bundle.writing import check_destination
+from oodguard.calibration import Calibration
 from oodguard.calibration.held_out import HeldOut
-from oodguard.calibration.outliers import BLANK, LEFT_OUT, MOST_BLANK_ACCEPTED, OUTLIERS
+from oodguard.calibration.outliers import (
+    BLANK,
+    LEFT_OUT,
+    MOST_BLANK_ACCEPTED,
+    OUTLIERS,
+    stop_change,
+)
 from oodguard.calibration.sharing import sharing_offset
 from oodguard.errors import UsageError
 from oodguard.guard import Guard
@@ -33,10 +40,13 @@ from oodguard_training.guards.hardened import CertifiedScore
 from oodguard_training.harden.config import HardenConfig
 from oodguard_training.harden.data import HardeningData, read_data
 from oodguard_training.harden.training import hardening_recipe, train_certified
+from oodguard_training.models.interval import SIDE
 from oodguard_training.options import BundleConfig, Folder, JobConfig
 from oodguard_training.progress import say
 from oodguard_training.tensors import map_images
 from oodguard_training.train.checkpoint import checkpoint_path, remove_checkpoints
+
+LEAST_PROVEN = 0.05
 
 
 def harden(bundle: Folder, data: Folder, output: Folder, config: HardenConfig) -> Summary:
@@ -99,6 +109,10 @@ def _write(
         contents[files.WEIGHTS] = old.read(files.WEIGHTS)
     joined = partial(run, Engine(contents[files.MODEL], manifest.input, "cpu"))
     held = held_out(dataset.calibration, joined(dataset.calibration, "Calibrating"))
+    batches = pixel_batches(data.reference_outliers, manifest.input, "Proving")
+    bounds = torch.cat([score.lower_bound(batch, config.radius) for batch in batches]).numpy()
+    if not config.force:
+        _check_proof(bounds, held.calibrate(promise.reject_rate, promise.confidence)[0], config)
     outliers = joined(data.reference_outliers, "Scoring outliers")
     if old.has(files.FEATURES) and held.points is not None:
         state = IncrementalState.from_file(old.read(files.FEATURES), held.points.shape[1])
@@ -131,10 +145,20 @@ def _write(
         teach=partial(keep_lessons, old.calibration, examples) if examples else None,
     )
     summary = finish(draft, dataset, held, joined, output, promise)
-    batches = pixel_batches(data.reference_outliers, manifest.input, "Proving")
-    bounds = torch.cat([score.lower_bound(batch, config.radius) for batch in batches])
-    proven = float((bounds >= summary.bundle.calibration.threshold).double().mean())
+    proven = float(np.mean(bounds >= summary.bundle.calibration.threshold))
     return replace(summary, proven=(config.radius, proven))
+
+
+def _check_proof(bounds: np.ndarray, calibration: Calibration, config: HardenConfig) -> None:
+    """A detector that proves nothing still takes its share of the rate, and so only weakens."""
+    if (proven := np.mean(bounds >= calibration.threshold)) < LEAST_PROVEN:
+        stop_change(
+            f"Only {proven:.0%} of your outliers would be proven rejected within "
+            f"{config.radius}/255, and more lookalikes would get in",
+            f"at {SIDE} px the outliers look like your photos, or --radius is too large, or "
+            "--steps too few",
+            [],
+        )
 
 
 def _place(

@@ -14,7 +14,7 @@ from oodguard_training.tensors import torch_device
 from oodguard_training.train.distributed import DistributedContext
 from oodguard_training.train.feed import Feed, TrainingSet
 from oodguard_training.train.loop import Learner, run_training
-from oodguard_training.train.recipe import Mining, Recipe
+from oodguard_training.train.recipe import Recipe
 
 SHAPES = (Shape(48, 4, 2, 1, 2, absolute=True), Shape(128, 3, 1, 1, 2), Shape(192, 4), Shape(1, 1))
 BATCH = 64
@@ -40,6 +40,7 @@ class Certified(Objective):
 
 
 def hardening_recipe(config: HardenConfig, photos: int) -> Recipe:
+    """It does not mine: against the hardest outliers alone, a constant has the least loss."""
     return Recipe(
         epochs=(config.steps - 0.5) * BATCH / photos,  # A recipe rounds its steps up.
         batch_size=BATCH,
@@ -52,7 +53,6 @@ def hardening_recipe(config: HardenConfig, photos: int) -> Recipe:
         augmentation="light",
         mirror=config.mirror,
         round_steps=32,
-        mining=Mining(2, 0.0),
         bf16_on_cpu=True,
     )
 
