@@ -16,7 +16,7 @@ from oodguard_training.data.loading import parallel_map
 from oodguard_training.evaluate.config import EvalConfig, Family
 from oodguard_training.evaluate.families import Attacker
 from oodguard_training.metrics import Scores, paper_threshold
-from oodguard_training.tensors import to_images
+from oodguard_training.tensors import map_images
 
 SCORED_IMAGES, ATTACKED_IMAGES = 1000, 200
 
@@ -57,8 +57,7 @@ def decoded(sets: Mapping[str, Iterable[Path]], spec: InputSpec) -> dict[str, Pi
 
 
 def in_batches(network: Network, pixels: Pixels, device: torch.device) -> np.ndarray:
-    parts = (to_images(part.to(device)) for part in torch.from_numpy(pixels).split(500))
-    return torch.cat([network(part) for part in parts]).double().cpu().numpy()
+    return map_images(lambda images: network(images.to(device)), pixels).double().cpu().numpy()
 
 
 def accepted_by(
