@@ -23,12 +23,13 @@ install: $(call installed,$(EXTRAS))  ## Install into .venv, with EXTRAS=train,c
 
 # A file stays in one process, as its tests share servers and fitted bundles. JOBS=0 is serial.
 test: $(DEVELOPMENT)  ## REAL_PHOTOS=DIR adds the tests on real photos
+	@$(BIN)/python -m compileall -q service training  # else each server may compile them anew
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --maxprocesses=4 --dist=loadfile $(ARGS)
 
 lint: $(DEVELOPMENT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers auto
 	$(BIN)/lint-imports
 
 load: $(DEVELOPMENT)  ## A short load test against a server of its own, on loopback
@@ -43,5 +44,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install -c constraints.txt -e '.$(if $(filter serve,$*),,[$(subst +,$(comma),$*)])'
+	$(BIN)/pip install --no-compile -c constraints.txt -e '.$(if $(filter serve,$*),,[$(subst +,$(comma),$*)])'
+	@# On every core, where pip takes one. Like pip, it passes over files that are not valid Python.
+	@$(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 	@touch $@
